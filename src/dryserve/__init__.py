@@ -1,0 +1,1 @@
+"""Predict what an LLM serving deployment will do with given traffic."""

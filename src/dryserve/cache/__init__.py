@@ -1,0 +1,1 @@
+"""Prefix caches over runs of tokens."""

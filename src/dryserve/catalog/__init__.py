@@ -1,0 +1,1 @@
+"""GPUs, nodes and models as data."""

@@ -1,0 +1,1 @@
+"""Replicas and their router on one virtual clock."""

@@ -1,0 +1,1 @@
+"""What a step costs the GPU and the host."""

@@ -1,0 +1,74 @@
+"""The Cost seam: a batch's shape gives a duration."""
+
+from typing import Final
+
+from mypy_extensions import i64
+
+UNBOUNDED: Final = 1 << 40
+
+
+class Batch:
+    """The totals of one step that its cost depends on. A context includes the step's new tokens.
+
+    Where the model has a window (see `Cost.window`), the `windowed` totals count at most that much of each context.
+    """
+
+    def __init__(self, window: i64) -> None:
+        self.window = window
+        self.decodes: i64 = 0
+        self.decode_context: i64 = 0
+        self.decode_windowed: i64 = 0
+        self.decodes_in_window: i64 = 0  # those whose windowed context grows with the next step
+        self.prefills: i64 = 0
+        self.prefill_tokens: i64 = 0
+        self.prefill_context: i64 = 0
+        self.prefill_windowed: i64 = 0
+        self.prefill_pairs: i64 = 0  # of a query and a key that it attends to
+        self.prefill_windowed_pairs: i64 = 0
+
+    def clear(self) -> None:
+        self.decodes = self.decode_context = self.decode_windowed = self.decodes_in_window = 0
+        self.prefills = self.prefill_tokens = self.prefill_context = self.prefill_windowed = 0
+        self.prefill_pairs = self.prefill_windowed_pairs = 0
+
+    def add(self, new: i64, context: i64) -> None:
+        """Add one request. With a single new token it is a decode."""
+        windowed = min(context, self.window)
+        if new == 1:
+            self.decodes += 1
+            self.decode_context += context
+            self.decode_windowed += windowed
+            if context < self.window:
+                self.decodes_in_window += 1
+            return
+        self.prefills += 1
+        self.prefill_tokens += new
+        self.prefill_context += context
+        self.prefill_windowed += min(context, self.window + new)
+        self.prefill_pairs += _pairs(context, context) - _pairs(context - new, context)
+        self.prefill_windowed_pairs += _pairs(context, self.window) - _pairs(context - new, self.window)
+
+
+def _pairs(tokens: i64, window: i64) -> i64:
+    """Causal attention over the first `tokens`, each seeing at most `window` keys."""
+    ramp = min(tokens, window)
+    return ramp * (ramp + 1) // 2 + (tokens - ramp) * window
+
+
+class Cost:
+    """Prices steps in picoseconds. It is a pure function of the batch, so replicas share one."""
+
+    def __init__(self, window: i64 = 0) -> None:
+        self.window = window  # the most keys that a sliding-window or sparse layer reads; 0 without such layers
+
+    def gpu_time(self, batch: Batch) -> tuple[i64, i64, i64]:
+        """(first, slope, steps): this step takes `first`.
+
+        If the batch only decodes, and goes on while no request passes the window, its step j takes exactly
+        first + j * slope for every j below `steps`, which is at least 1. The slope is never negative.
+        """
+        raise NotImplementedError
+
+    def host_time(self, batch: Batch) -> i64:
+        """How long the scheduler takes to prepare the step. It does not depend on the contexts of decodes."""
+        raise NotImplementedError

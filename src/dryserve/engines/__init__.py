@@ -1,0 +1,1 @@
+"""The Engine seam, and the schedulers behind it."""

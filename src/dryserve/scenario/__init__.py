@@ -1,0 +1,1 @@
+"""The typed scenario, and the launch command in it."""

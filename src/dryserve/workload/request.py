@@ -1,0 +1,56 @@
+"""The Workload seam: requests whose text has an identity but no tokens."""
+
+from mypy_extensions import i64
+
+
+class Run:
+    """A text that equals its parent's before token `start`, and is its own from there on, without end.
+
+    Two requests share exactly the tokens on which their runs agree, so a reader has to return the same object for the
+    same continuation of the same prefix. Runs never change or split: a text may branch off its parent anywhere past
+    the parent's own start. A run lives as long as a request, a cache or a reader refers to it.
+    """
+
+    def __init__(self, parent: "Run | None" = None, start: i64 = 0) -> None:
+        self.parent = parent
+        self.start = start
+        self.depth: i64 = 0 if parent is None else parent.depth + 1
+
+
+class Request:
+    """One call. Its prompt is the first `input_tokens` of `text`, and its answer the `output_tokens` after them.
+
+    A later prompt may contain that answer, but no two requests generate the same tokens of the same run.
+    """
+
+    def __init__(
+        self, index: i64, arrival_ns: i64, text: Run, input_tokens: i64, output_tokens: i64, max_tokens: i64
+    ) -> None:
+        self.index = index
+        self.arrival_ns = arrival_ns
+        self.text = text
+        self.input_tokens = input_tokens
+        self.output_tokens = output_tokens
+        self.max_tokens = max_tokens
+
+
+class Workload:
+    """Requests in order of arrival, the first at time 0.
+
+    Their indices are 0 to n - 1 in the workload's own order, which for an unsorted trace is not that of arrival.
+    With a `concurrency` above 0 the loop is closed: arrival times are ignored, and each finish starts the next request.
+    """
+
+    def __init__(self, concurrency: int, ignore_eos: bool, knows_prefixes: bool) -> None:
+        self.concurrency = concurrency
+        self.ignore_eos = ignore_eos
+        self.knows_prefixes = knows_prefixes
+        self.notes: list[str] = []
+
+    def take(self) -> list[Request]:
+        """The next requests, at most a few thousand; none once the workload has ended."""
+        raise NotImplementedError
+
+    def progress(self) -> float:
+        """The share of the workload taken so far, from 0 to 1."""
+        raise NotImplementedError
