@@ -1,0 +1,139 @@
+"""Finding a model's configuration: a folder, the built-in table, the local Hugging Face cache, then the hub."""
+
+import os
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from dryserve.catalog.tables import canonical, read_table
+from dryserve.errors import InputError, did_you_mean
+
+_CONFIG = "config.json"
+_QUANT_CONFIG = "hf_quant_config.json"
+_MAX_CONFIG_BYTES = 64 << 20  # the largest real ones list every expert's modules, in a few megabytes
+_USE_A_FOLDER = "give the path of a folder that holds its config.json"
+
+
+class _Entry(Struct):
+    names: list[str]
+    config: dict[str, Any]
+    like: str | None = None  # the entry that gives the keys that this one leaves out
+
+
+@cache
+def _entries() -> dict[str, _Entry]:
+    return {name: entry for entry in read_table(__file__, "models.json", list[_Entry]) for name in entry.names}
+
+
+def built_in_models() -> list[str]:
+    return list(_entries())
+
+
+def find_config(model: str, revision: str | None = None) -> tuple[str, dict[str, Any]]:
+    """The name to show, and the config, with `hf_quant_config.json` as its `quantization_config` if it has none."""
+    if model.lower().endswith(".gguf") or "-gguf" in os.path.basename(model).lower():
+        raise InputError(f"{model} is a GGUF model, which dryserve cannot describe. Name the original checkpoint.")
+    if os.path.isabs(model) or model.startswith((".", "~")) or model.count("/") > 1:
+        return model, _read_folder(model)
+    wanted = canonical(model)
+    for name in _entries():
+        if wanted in (name.lower(), name.lower().partition("/")[2]):
+            return name, _built_in_config(name)
+    if "/" not in model:
+        raise InputError(
+            f"The model {model} is neither a folder nor built in.{_nearest(model)} "
+            f"Give its Hugging Face id (owner/name), or {_USE_A_FOLDER}."
+        )
+    return model, _cached_config(model, revision or "main") or _download(model, revision)
+
+
+def _built_in_config(name: str) -> dict[str, Any]:
+    entry = _entries()[name]
+    return (_built_in_config(entry.like) if entry.like else {}) | entry.config
+
+
+def _nearest(model: str) -> str:
+    return did_you_mean(model, (name if "/" in model else name.partition("/")[2] for name in _entries()))
+
+
+def _read_folder(folder: str) -> dict[str, Any]:
+    if not os.path.isfile(os.path.join(folder, _CONFIG)):
+        raise InputError(f"The model {folder} is not a folder with a {_CONFIG}. Give one, or a Hugging Face id.")
+    config = _read_json(os.path.join(folder, _CONFIG))
+    if not config.get("quantization_config") and os.path.isfile(path := os.path.join(folder, _QUANT_CONFIG)):
+        config["quantization_config"] = _read_json(path)
+    return config
+
+
+def _read_json(path: str) -> dict[str, Any]:
+    import json  # unlike msgspec it reads BOMs, UTF-16 and the Infinity that Transformers writes
+
+    try:
+        if os.path.getsize(path) > _MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over {_MAX_CONFIG_BYTES >> 20} MiB. Use the checkpoint's own file.")
+        with open(path, "rb") as file:
+            return msgspec.convert(json.load(file), dict[str, Any])
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(f"{path} is not a JSON object: {error}. Use the checkpoint's own file.") from None
+
+
+def _cache_folder() -> str:
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+    return os.path.expanduser(os.path.expandvars(hub))
+
+
+def _cached_config(model: str, revision: str) -> dict[str, Any] | None:
+    """Follows the cache's documented layout, since importing huggingface_hub takes longer than most simulations."""
+    repository = os.path.join(_cache_folder(), "models--" + model.replace("/", "--"))
+    if os.path.isfile(reference := os.path.join(repository, "refs", revision)):
+        with open(reference, errors="replace") as file:
+            revision = file.read(256).strip()
+    snapshot = os.path.join(repository, "snapshots", revision)
+    if not os.path.isfile(os.path.join(snapshot, _CONFIG)):
+        return None
+    config = _read_folder(snapshot)
+    # Loading a tokenizer caches config.json alone, and a ModelOpt checkpoint would then pass for 16 bits.
+    incomplete = model.upper().endswith(("FP8", "FP4")) and "quantization_config" not in config
+    return None if incomplete else config
+
+
+def _download(model: str, revision: str | None) -> dict[str, Any]:
+    from contextlib import suppress
+
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    def fetch(file: str) -> str:
+        return str(huggingface_hub.hf_hub_download(model, file, revision=revision, cache_dir=_cache_folder()))
+
+    # The library's messages are left out: they can quote the request, with its token.
+    try:
+        folder = os.path.dirname(fetch(_CONFIG))
+        with suppress(errors.RemoteEntryNotFoundError):
+            fetch(_QUANT_CONFIG)
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{model} is gated. Accept its licence on its Hugging Face page and run `hf auth login` "
+            f"(or set HF_TOKEN), or {_USE_A_FOLDER}."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise InputError(
+            f"The model {model} is not a folder, not built in and not on Hugging Face.{_nearest(model)} "
+            f"If it is private, run `hf auth login` (or set HF_TOKEN), or {_USE_A_FOLDER}."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"{model} has no revision {revision}. Correct --revision or leave it out.") from None
+    except errors.RemoteEntryNotFoundError:
+        raise InputError(f"{model} has no {_CONFIG}. Name a checkpoint in the Transformers format.") from None
+    except Exception as error:  # the HTTP library under huggingface_hub has errors of its own
+        raise InputError(
+            f"The model {model} is not a folder, not built in and not in the local Hugging Face cache, and the hub "
+            f"could not be reached ({type(error).__name__}).{_nearest(model)} "
+            f"Check the network and HF_HUB_OFFLINE, or {_USE_A_FOLDER}."
+        ) from None
+    return _read_folder(folder)

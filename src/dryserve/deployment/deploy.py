@@ -1,0 +1,97 @@
+"""From a scenario to one replica: the engine's settings, the cost of its steps and the facts to show."""
+
+from typing import Any
+
+from msgspec import Struct, structs
+
+from dryserve.catalog.architecture import describe_model
+from dryserve.catalog.hardware import Node, find_gpu, find_node
+from dryserve.catalog.model import Model
+from dryserve.catalog.sources import find_config
+from dryserve.cost.base import Cost
+from dryserve.cost.linear import LinearCost
+from dryserve.cost.roofline import physical_cost
+from dryserve.deployment import sglang, vllm
+from dryserve.deployment.replica import Replica, setting
+from dryserve.engines.sglang.settings import SglangSettings
+from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.scenario.command import Command
+from dryserve.scenario.schema import Scenario, StepTime
+from dryserve.units import US
+
+
+class Deployment(Struct, frozen=True, kw_only=True):
+    settings: VllmSettings | SglangSettings
+    cost: Cost
+    gpus: int  # of one replica
+    kv_tokens: int  # as the engine's log prints it
+    unmodelled: list[str]  # beyond those of the command
+    notes: list[str]
+    facts: dict[str, Any]  # JSON-ready, for every result
+
+
+def deploy(scenario: Scenario) -> Deployment:
+    command = scenario.serve
+    engine = vllm if command.engine == "vllm" else sglang
+    gpu = find_gpu(scenario.gpu)
+    node = find_node(gpu, scenario.node)
+    model = _load_model(command)
+    replica = Replica(command, model, gpu, engine.layout(command), scenario.kv_tokens, notes=[])
+    replica.check()
+    settings, kv_tokens = engine.start(replica)
+    if scenario.step_time is not None:
+        cost: Cost = _linear_cost(scenario.step_time)
+    else:
+        cost = physical_cost(model, gpu, node, replica.layout.tp, command.engine)
+    return Deployment(
+        settings=settings,
+        cost=cost,
+        gpus=replica.layout.gpus,
+        kv_tokens=kv_tokens,
+        unmodelled=[],
+        notes=replica.notes + _limits(replica, node),
+        facts={"gpu": gpu.name, "node": structs.asdict(node), "model": _model_facts(model)},
+    )
+
+
+def _load_model(command: Command) -> Model:
+    name, config = find_config(command.model, command.flags.get("revision"))
+    dtypes = setting(command, "dtype", "auto"), setting(command, "kv_cache_dtype", "auto")
+    return describe_model(name, config, command.flags.get("quantization"), *dtypes)
+
+
+def _linear_cost(time: StepTime) -> LinearCost:
+    return LinearCost(*(round(us * US) for us in (time.base_us, time.token_us, time.context_us, time.host_us)))
+
+
+def _model_facts(model: Model) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "parameters": model.parameters(),
+        "precision": model.precision(),
+        "weights_gb": round(model.weight_bytes() / 1e9, 2),
+        "kv_precision": model.kv_dtype.name,
+    }
+
+
+def _limits(replica: Replica, node: Node) -> list[str]:
+    """Where this deployment differs from what a user may assume."""
+    model, layout, gpu = replica.model, replica.layout, replica.gpu
+    notes = []
+    if model.window:
+        notes.append(
+            f"Some layers see only {model.window:,} tokens. Step times count that, but the KV cache is simulated as one "
+            "pool of the size that the engine logs, so preemptions and cache hits are approximate."
+        )
+    if layout.tp > node.gpus:
+        notes.append(f"Tensor parallelism over {layout.tp} GPUs crosses the network: a node has {node.gpus}.")
+    if layout.pp > 1:
+        notes.append("Pipeline stages share the weights and the KV cache, but are simulated in turn, with no overlap.")
+    if layout.gpus > layout.tp * layout.pp:
+        notes.append(
+            "One data-parallel rank takes all the traffic, though all are counted as GPUs. Use replicas instead."
+        )
+    used = {precision for group in model.groups for precision in group.precisions.values()}
+    for name in sorted({precision.name for precision in used if not gpu.tflops(precision.needs)}):
+        notes.append(f"{gpu.name} has no {name} units, so those weights are multiplied in 16 bits.")
+    return notes
