@@ -1,25 +1,28 @@
 """The typed scenario."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dryserve.scenario.command import Command
 from dryserve.workload.spec import WorkloadSpec
 
+Microseconds = Annotated[float, Meta(ge=0, le=1e9)]
+Milliseconds = Annotated[float, Meta(gt=0, le=1e9)]
+
 
 class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
-    base_us: float = 0
-    token_us: float = 0
-    context_us: float = 0
-    host_us: float = 0
+    base_us: Microseconds = 0
+    token_us: Microseconds = 0
+    context_us: Microseconds = 0
+    host_us: Microseconds = 0
 
 
 class Slo(Struct, frozen=True, forbid_unknown_fields=True):
-    ttft_ms: float | None = None
-    tpot_ms: float | None = None
-    e2e_ms: float | None = None
-    attainment: float = 0.9
+    ttft_ms: Milliseconds | None = None
+    tpot_ms: Milliseconds | None = None
+    e2e_ms: Milliseconds | None = None
+    attainment: Annotated[float, Meta(gt=0, le=1)] = 0.9
 
 
 class Scenario(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -28,9 +31,11 @@ class Scenario(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     gpu: str | dict[str, Any]
     node: dict[str, Any] = {}
     serve: Command
-    kv_tokens: int | None = None
-    replicas: int = 1
+    scheduler: Literal["fast"] = "fast"
+    kv_tokens: Annotated[int, Meta(ge=1, le=10**12)] | None = None
+    replicas: Annotated[int, Meta(ge=1, le=100_000)] = 1
+    router: Literal["round-robin"] = "round-robin"
     workload: WorkloadSpec | None = None
     step_time: StepTime | None = None
     slo: Slo | None = None
-    seed: int = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0

@@ -1,0 +1,180 @@
+"""Loading a scenario from a file or a mapping, with overrides."""
+
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import inspect as types
+
+from dryserve.errors import InputError
+from dryserve.scenario.command import Command
+from dryserve.scenario.conform import KeyProblem, conform
+from dryserve.scenario.document import MAX_DEPTH, KeyPath, fold, parse_yaml, read_mapping, scalar, untyped
+from dryserve.scenario.parse import OverrideError, parse_command
+from dryserve.scenario.schema import Scenario
+from dryserve.scenario.secrets import shown_name
+
+_EXAMPLES = {"gpu": "gpu: h100-sxm", "serve": "serve: vllm serve Qwen/Qwen3-8B"}
+_PATH_KEYS = [("workload", "trace")]
+_TEXT_KEYS = ("serve", "engine_version", "workload.trace", "serve.model", "serve.model_path")
+_TYPE_WORDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "bool": "true or false",
+    "object": "a mapping of keys",
+    "array": "a list",
+}
+
+
+def load_scenario(
+    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> Scenario:
+    """`overrides` have dotted keys: `workload.trace`, or `serve.max-num-seqs` for a flag. None restores a default."""
+    draft = _Draft(source)
+    for key, value in (overrides or {}).items():
+        draft.override(str(key), value)
+    try:
+        return _build(draft)
+    except KeyProblem as problem:
+        raise InputError(f"{draft.place(problem.path)}: {problem}") from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """The key and value of `--set KEY=VALUE`."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise InputError(f"--set {shown_name(text)}: write KEY=VALUE, such as --set replicas=4.")
+    if fold(key) in _TEXT_KEYS and scalar(value) is not None and not value.startswith("["):
+        return key, value
+    if value[:1] in ("{", "[", '"', "'"):
+        return key, untyped(parse_yaml(value, f"--set {shown_name(key)}")[0])
+    return key, scalar(value)
+
+
+class _Draft:
+    """The keys as written, and where each came from."""
+
+    def __init__(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        self.name = "scenario"
+        self.folder = ""
+        self.lines: dict[KeyPath, int] = {}
+        self.overridden: list[KeyPath] = []
+        self.flags: dict[str, Any] = {}
+        if isinstance(source, Mapping):
+            self.data = dict(source)
+        elif isinstance(source, str | os.PathLike):
+            self.name = os.fspath(source)
+            self.folder = os.path.dirname(self.name)
+            self.data, self.lines = read_mapping(self.name)
+        else:
+            raise InputError(f"A scenario is a file's path or a mapping of keys, not {type(source).__name__}.")
+
+    def override(self, key: str, value: Any) -> None:
+        names = key.split(".")
+        path = tuple(map(fold, names))
+        if not all(path) or len(path) > MAX_DEPTH:
+            raise InputError(f"override {shown_name(key)}: write a key such as replicas or workload.trace.")
+        if path[0] == "serve" and len(path) > 1:
+            self.flags[key.partition(".")[2]] = value
+        else:
+            self.data = _replaced(self.data, names, value)
+            self.overridden.append(path)
+
+    def is_overridden(self, path: KeyPath) -> bool:
+        return any(path[: len(other)] == other for other in self.overridden)
+
+    def folder_of(self, path: KeyPath) -> str:
+        return "" if self.is_overridden(path) else self.folder
+
+    def place(self, path: KeyPath) -> str:
+        inner = any(other[: len(path)] == path for other in self.overridden)
+        if path and (self.is_overridden(path) or (inner and path not in self.lines)):
+            return "override"
+        while path and path not in self.lines:
+            path = path[:-1]
+        return f"{self.name}:{self.lines[path]}" if path else self.name
+
+
+def _replaced(mapping: Any, names: list[str], value: Any) -> dict[str, Any]:
+    """A copy of `mapping` with one nested key set, whichever way it was spelt there."""
+    copy = dict(mapping) if isinstance(mapping, Mapping) else {}
+    key = names[0] if names[0] in copy else next((old for old in copy if fold(str(old)) == fold(names[0])), names[0])
+    copy[key] = _replaced(copy.get(key), names[1:], value) if names[1:] else value
+    return copy
+
+
+@cache
+def _written_type() -> types.StructType:
+    """`Scenario` as users write it: the command is text or a list of words, with the release beside it."""
+    typed = types.type_info(Scenario)
+    assert isinstance(typed, types.StructType)
+    text = types.StrType()
+    command = types.Field("serve", "serve", types.UnionType((text, types.ListType(text))))
+    fields = [command if field.name == "serve" else field for field in typed.fields]
+    return types.StructType(Scenario, (*fields, types.Field("engine_version", "engine_version", text)))
+
+
+def _build(draft: _Draft) -> Scenario:
+    data = conform(draft.data, _written_type())
+    for key, example in _EXAMPLES.items():
+        if key not in data:
+            raise KeyProblem((), f"the key {key} is missing. Add it, as in `{example}`.")
+    data["serve"] = _command(draft, data["serve"], _release(data.pop("engine_version", None)))
+    for parent, key in _PATH_KEYS:
+        if isinstance(data.get(parent), dict) and isinstance(path := data[parent].get(key), str):
+            if not path.strip() or "\0" in path:
+                raise KeyProblem((parent, key), f"{parent}.{key} must be the path of a file.")
+            data[parent][key] = os.path.abspath(os.path.join(draft.folder_of((parent, key)), os.path.expanduser(path)))
+    try:
+        return msgspec.convert(data, Scenario)
+    except msgspec.ValidationError as error:
+        raise _reworded(str(error)) from None
+
+
+def _release(written: Any) -> str | None:
+    if written is None:
+        return None
+    # A float cannot tell 0.10 from 0.1.
+    found = (
+        re.fullmatch(r"[vV]?(\d{1,4}\.\d{1,4})(\.\d{1,4})?([\w.+-]{0,40})", written) if type(written) is str else None
+    )
+    if found is None:
+        raise KeyProblem(("engine_version",), 'engine_version must be a release, as text, such as "0.10.2".')
+    return found[1] + (found[2] or ".0") + found[3]
+
+
+def _command(draft: _Draft, written: Any, version: str | None) -> Command:
+    if isinstance(written, list) and all(isinstance(word, str | int | float) for word in written):
+        written = [str(word) for word in written]
+    elif not isinstance(written, str):
+        example = _EXAMPLES["serve"]
+        raise KeyProblem(
+            ("serve",), f"serve must be a command, as in `{example}`, or a list of words (quote any JSON)."
+        )
+    try:
+        return parse_command(written, draft.folder_of(("serve",)), version, draft.flags)
+    except OverrideError as error:
+        raise InputError(str(error)) from None
+    except InputError as error:
+        raise KeyProblem(("serve",), f"serve: {error}") from None
+
+
+def _reworded(message: str) -> KeyProblem:
+    """msgspec's "Expected `int` >= 1 - at `$.replicas`" as "replicas must be a whole number >= 1"."""
+    problem, _, where = message.partition(" - at `$.")
+    key = where.rstrip("`").replace("[...]", "")
+    path = tuple(key.partition("[")[0].split(".")) if key else ()
+
+    def words(found: re.Match[str]) -> str:
+        return " or ".join(_TYPE_WORDS.get(name, name) for name in found[1].split(" | ") if name != "null")
+
+    if problem.startswith("Expected `"):
+        problem = re.sub(r"`([\w |]+)`", words, problem).replace("Expected", f"{key} must be").replace(", got", ", not")
+    else:
+        problem = problem.replace("Object missing required field", "lacks the key")
+        problem = problem if key in problem else f"{key}: {problem}"
+    return KeyProblem(path, problem if problem.endswith((".", "?")) else problem + ".")
