@@ -76,7 +76,9 @@ class _Text(Struct, kw_only=True):
     decoder_sparse_step: Size = 1
     interleave_moe_layer_step: Size = 1
     mlp_only_layers: list[int] | None = None
-    mlp_module: str = "mlp"  # from families.json: the name that quantisation configs know it by
+    # From families.json: the names that quantisation configs know these modules by
+    mlp_module: str = "mlp"
+    shared_module: str = "shared_experts"
 
 
 class _Vision(Struct):
@@ -160,7 +162,7 @@ def _groups(text: _Text, quantized: Quantization, dtype: Precision) -> list[Laye
         "out": "self_attn.o_proj",
         "mlp": f"{text.mlp_module}.down_proj",
         "experts": f"{text.mlp_module}.experts.0.{'w2' if text.mlp_module == 'block_sparse_moe' else 'down_proj'}",
-        "shared": f"{text.mlp_module}.shared_expert{'s' if text.first_k_dense_replace else ''}.down_proj",
+        "shared": f"{text.mlp_module}.{text.shared_module}.down_proj",
     }
     layers: Counter[tuple[Attention, Mlp, tuple[tuple[Role, Precision], ...]]] = Counter()
     for layer in range(text.num_hidden_layers):
@@ -216,7 +218,7 @@ def _mlp(text: _Text, layer: int) -> Mlp:
 
 
 def _max_length(text: _Text) -> int:
-    """Linear and dynamic RoPE scaling stretch `max_position_embeddings`; with the other kinds it is stretched already."""
+    """Linear and dynamic RoPE scaling stretch the stated length. With other kinds it is stretched already."""
     rope = text.rope_scaling or text.rope_parameters or {}
     factor = rope.get("factor")
     stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic") and text.model_type != "gemma3_text"

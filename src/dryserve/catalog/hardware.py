@@ -27,7 +27,7 @@ class Link(Struct, frozen=True):
     shape: Literal["switched", "mesh", "shared"] = "switched"
 
 
-class Node(Struct, frozen=True):
+class Node(Struct, frozen=True, forbid_unknown_fields=True):
     gpus: Annotated[int, Meta(ge=1)] = 8
     link: str = "pcie"
     nics: Annotated[int, Meta(ge=0)] = 1

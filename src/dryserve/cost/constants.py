@@ -8,13 +8,14 @@ from dryserve.catalog.tables import read_table
 
 
 class GenerationConstants(Struct, frozen=True):
-    bandwidth: float  # the share of the data sheet's memory bandwidth that a long read reaches
+    bandwidth: float  # the share of the data sheet's memory bandwidth that reading a large matrix reaches
     matmul: float  # the share of its FLOPs that a large matrix product reaches
     attention: float  # the same for attention
     kernel_us: float  # the least that a kernel takes inside a CUDA graph
 
 
 class KernelConstants(Struct, frozen=True):
+    quantized_matmul: float  # how near an 8- or 4-bit product gets to its peak, against a 16-bit one
     expert_matmul: float  # the FLOPs of a grouped product over experts, against those of a dense one
     layer_kernels: int  # beside the matrix products: norms, RoPE, the cache write, attention, the activation
     routing_kernels: int  # top-k, sorting, scattering and summing in a layer of experts

@@ -97,4 +97,6 @@ class Roofline:
 
     def _flops(self, precision: Precision) -> float:
         native = self._gpu.tflops(precision.needs) and self._gpu.tflops(precision.math)
+        if native and precision.bits < 16 and precision.math != "bf16":
+            native *= self._kernels.quantized_matmul
         return (native or self._gpu.bf16_tflops) * 1e12

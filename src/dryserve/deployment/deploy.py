@@ -80,8 +80,8 @@ def _limits(replica: Replica, node: Node) -> list[str]:
     notes = []
     if model.window:
         notes.append(
-            f"Some layers see only {model.window:,} tokens. Step times count that, but the KV cache is simulated as one "
-            "pool of the size that the engine logs, so preemptions and cache hits are approximate."
+            f"Some layers see only {model.window:,} tokens. Step times count that, but the KV cache is simulated "
+            "as one pool of the size that the engine logs, so preemptions and cache hits are approximate."
         )
     if layout.tp > node.gpus:
         notes.append(f"Tensor parallelism over {layout.tp} GPUs crosses the network: a node has {node.gpus}.")

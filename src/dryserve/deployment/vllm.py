@@ -122,7 +122,7 @@ class _Pool:
 
     def longest_request(self, limit: int) -> int:
         """One block is the null block, which no request gets."""
-        return bisect_right(range(1, limit + 1), self._blocks - 1, key=self._request_blocks)
+        return bisect_right(range(1, limit + 1), self._blocks - 1.0, key=self._request_blocks)
 
     def logged_tokens(self, length: int) -> int:
         """The requests of the greatest length that fit, times that length."""
