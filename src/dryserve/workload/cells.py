@@ -1,0 +1,166 @@
+"""A column's cells as token counts, nanoseconds, names or block ids."""
+
+from datetime import UTC, datetime
+from typing import Any, Final
+
+import msgspec
+
+from dryserve.errors import InputError
+from dryserve.workload.files import Page
+from dryserve.workload.limits import MAX_TOKENS
+
+UNIT_NS: Final = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
+_EMPTY: Final = ("", "null", "none", "nan", "na", "n/a", "-")
+_EPOCH: Final = datetime(1970, 1, 1)
+_EPOCH_UTC: Final = datetime(1970, 1, 1, tzinfo=UTC)
+_INTS: Final[Any] = list.__class_getitem__(int)
+_ID_LISTS: Final[Any] = list.__class_getitem__(_INTS)
+# Below this, a float's rounding error is a small fraction of a nanosecond.
+_EXACT_FLOAT_NS: Final = 1e14
+
+
+def label(value: object) -> str:
+    """A cell as text, "" where it is empty."""
+    text = "" if value is None else str(value).strip()
+    return "" if text.lower() in _EMPTY else text
+
+
+def _bad(page: Page, at: int, name: str, value: object, expected: str) -> InputError:
+    found = f"is {str(value)[:60]!r}" if label(value) else "is missing"
+    return page.error(at, f"{name} {found}; expected {expected}. Correct the row, or leave it out with workload.where.")
+
+
+def counts(page: Page, name: str, values: list[Any], optional: bool) -> list[int]:
+    """Token counts. An empty cell of an optional column is 0."""
+    try:
+        # "1.000" converts to 1, but may be a thousand.
+        if not (page.header is not None and "." in "".join(values)):
+            numbers: list[int] = msgspec.convert(values, _INTS, strict=False)
+            if min(numbers) >= 0 and max(numbers) <= MAX_TOKENS:
+                return numbers
+    except (msgspec.ValidationError, TypeError):
+        pass
+    numbers = []
+    for at, value in enumerate(values):
+        number = 0 if optional and not label(value) else _count(label(value), page.decimal_comma)
+        if not 0 <= number <= MAX_TOKENS:
+            raise _bad(page, at, name, value, f"a whole number of tokens up to {MAX_TOKENS}, with no separators")
+        numbers.append(number)
+    return numbers
+
+
+def _count(text: str, decimal_comma: bool) -> int:
+    whole, _, fraction = (text.replace(",", ".") if decimal_comma else text).partition(".")
+    if not whole.isdecimal() or len(whole) > 18 or fraction.strip("0") or (len(fraction) == 3 and len(whole) <= 3):
+        return -1
+    return int(whole)
+
+
+def id_lists(page: Page, name: str, values: list[Any]) -> list[list[int]]:
+    try:
+        lists: list[list[int]] = msgspec.convert(values, _ID_LISTS)
+    except msgspec.ValidationError:
+        lists = []
+        for at, value in enumerate(values):
+            try:
+                ids = msgspec.json.decode(value) if isinstance(value, str) else value
+                lists.append(msgspec.convert(ids, _INTS, strict=False))
+            except (msgspec.DecodeError, RecursionError):
+                raise _bad(page, at, name, value, "a list of whole numbers") from None
+    return lists
+
+
+def is_number(value: object) -> bool:
+    try:
+        float(str(value).replace(",", "."))
+    except ValueError:
+        return False
+    return True
+
+
+def numbers_ns(page: Page, name: str, values: list[Any], unit_ns: int) -> list[int]:
+    times: list[int] = []
+    for value in values:
+        try:
+            times.append(_number_ns(value, unit_ns, page.decimal_comma))
+        except (ValueError, ArithmeticError):
+            raise _bad(page, len(times), name, value, "a number") from None
+    return times
+
+
+def _number_ns(value: object, unit_ns: int, decimal_comma: bool) -> int:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value * unit_ns
+    text = str(value).replace(",", ".") if decimal_comma else str(value)
+    scaled = float(text) * float(unit_ns)
+    if abs(scaled) < _EXACT_FLOAT_NS:
+        return round(scaled)
+    if not abs(scaled) < 1e27:
+        raise ValueError(text)
+    from decimal import Decimal
+
+    return round(Decimal(text) * unit_ns)
+
+
+def suffixed_ns(page: Page, name: str, values: list[Any]) -> list[int]:
+    """Durations that carry their own unit, as in 250ms."""
+    times: list[int] = []
+    for value in values:
+        text = label(value)
+        number = text.rstrip("smun")
+        try:
+            times.append(_number_ns(number, UNIT_NS[text[len(number) :]], page.decimal_comma))
+        except (ValueError, ArithmeticError, KeyError):
+            raise _bad(page, len(times), name, value, "a duration such as 1.5s or 250ms") from None
+    return times
+
+
+def dates_ns(page: Page, name: str, values: list[Any]) -> list[int]:
+    """Nanoseconds since 1970. A time with no zone is taken as UTC."""
+    times: list[int] = []
+    for value in values:
+        text = str(value)
+        try:
+            try:
+                times.append(_iso_ns(text))
+            except ValueError:
+                times.append(_iso_ns(_as_iso(text)))
+        except ValueError:
+            expected = "a date and time, year first, such as 2025-01-31 09:30:00.25"
+            raise _bad(page, len(times), name, value, expected) from None
+    return times
+
+
+def _iso_ns(text: str) -> int:
+    moment = datetime.fromisoformat(text)
+    since = moment - (_EPOCH if moment.tzinfo is None else _EPOCH_UTC)
+    ns = ((since.days * 86_400 + since.seconds) * 1_000_000 + since.microseconds) * 1_000
+    if len(text) > 26 and text[20:27].isdigit():
+        # `fromisoformat` drops the digits past the microsecond.
+        weight = 100
+        for at in range(26, min(29, len(text))):
+            digit = ord(text[at]) - 48
+            if not 0 <= digit <= 9:
+                break
+            ns += digit * weight
+            weight //= 10
+    return ns
+
+
+def _as_iso(text: str) -> str:
+    """Other spellings that leave no doubt of day and month: year first, or the month by name."""
+    import re
+
+    text = text.strip().upper().removesuffix("UTC").removesuffix("GMT").strip()
+    parts = re.fullmatch(r"(.{6,30}?),?[ T:]+(\d\d?):(\d\d)(:\d\d(?:[.,]\d+)?)? ?([AP]M)? ?(Z|[+-][\d:]+)?", text)
+    if parts is None:
+        raise ValueError(text)
+    day, hour, minute, second, half, zone = parts.groups("")
+    hours = int(hour) % 12 + 12 * (half == "PM") if half else int(hour)
+    day = " ".join(re.split(r"[-/., ]+", day))
+    for spelling in ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a %d %b %Y"):
+        try:
+            return f"{datetime.strptime(day, spelling).date()}T{hours:02}:{minute}{second}{zone}"
+        except ValueError:
+            continue
+    raise ValueError(text)

@@ -1,0 +1,131 @@
+"""The published trace formats, told apart by their columns."""
+
+from msgspec import Struct
+
+from dryserve.errors import InputError, did_you_mean
+from dryserve.workload.files import Page, plain
+from dryserve.workload.spec import WorkloadSpec
+
+
+class Format(Struct, frozen=True):
+    name: str
+    # A file is of this format if it has all of these columns.
+    marks: tuple[str, ...]
+    # Role -> column, for the roles of `columns` and for the two that hold text: prompt and conversation.
+    columns: dict[str, str]
+    # The unit of numeric times, and the usual tokens in a hashed block.
+    unit: str | None = None
+    block_size: int = 512
+
+
+def _format(name: str, marks: str, unit: str | None, block_size: int = 512, **columns: str) -> Format:
+    return Format(name, tuple(marks.split()), columns, unit, block_size)
+
+
+_HASHED = {"arrival": "timestamp", "input": "input_length", "output": "output_length", "hash_ids": "hash_ids"}
+MOONCAKE = _format("Mooncake", "input_length output_length", "ms", 512, **_HASHED)
+_FORMATS = (
+    _format("Bailian", "chat_id input_length output_length", "s", 16, **_HASHED),
+    MOONCAKE,
+    _format(
+        "Azure",
+        "contexttokens generatedtokens",
+        None,
+        arrival="TIMESTAMP",
+        input="ContextTokens",
+        output="GeneratedTokens",
+    ),
+    _format(
+        "Vidur",
+        "num_prefill_tokens num_decode_tokens",
+        "s",
+        arrival="arrived_at",
+        input="num_prefill_tokens",
+        output="num_decode_tokens",
+    ),
+    _format(
+        "BurstGPT",
+        "request_tokens response_tokens",
+        "s",
+        arrival="Timestamp",
+        input="Request tokens",
+        output="Response tokens",
+        session="Session ID",
+    ),
+    _format(
+        "LLMServingSim",
+        "input_toks output_toks",
+        "ns",
+        1,
+        arrival="arrival_time_ns",
+        input="input_toks",
+        output="output_toks",
+        hash_ids="input_tok_ids",
+    ),
+    _format("ShareGPT", "conversations", None, conversation="conversations"),
+    _format("ShareGPT", "conversation", None, conversation="conversation"),
+    _format("SGLang autobench", "prompt", "ms", arrival="timestamp", prompt="prompt"),
+    _format("SGLang autobench", "messages", "ms", arrival="timestamp", prompt="messages"),
+)
+
+# Their calls wait on one another, so reading them as independent requests would give wrong answers.
+_PROGRAMS = (
+    ("a WEKA session", "requests block_size"),
+    ("a WEKA session", "requests hash_id_scope"),
+    ("an AIPerf session trace", "session_id input_length"),
+    ("an AIPerf session trace", "session_id text_input"),
+    ("an AIPerf session trace", "delay input_length"),
+    ("an LLMServingSim session trace", "sub_requests"),
+    ("an OpenTelemetry trace", "spans"),
+    ("an OpenTelemetry trace", "resourcespans"),
+    ("an OpenTelemetry trace", "resource_spans"),
+    ("an OpenTelemetry trace", "span_id attributes"),
+)
+
+
+def recognise(page: Page, spec: WorkloadSpec) -> Format:
+    """The format of a file, given its first page, with the columns that it has and those that the user named."""
+    names = {plain(name) for name in page.names()}
+    roles = spec.roles()
+    known = next((known for known in _FORMATS if names.issuperset(known.marks)), None)
+    if "input" in roles and "output" in roles:
+        # Naming a published format's own columns does not change their unit.
+        same = known is not None and all(known.columns.get(role) == roles.get(role) for role in ("arrival", "input"))
+        return Format(known.name, (), roles, known.unit) if known and same else Format("log", (), roles)
+    for kind, marks in _PROGRAMS:
+        if names.issuperset(marks.split()):
+            raise InputError(
+                f"{page.path}: this is {kind}, whose calls depend on one another. That is not supported by this "
+                "version; use a trace with one independent request a row."
+            )
+    # A gateway's log may hold the prompt too, beside token counts that are better than any estimate.
+    if known is None or ("prompt" in known.columns and _counts_tokens(names)):
+        raise InputError(
+            f"{page.path}: not a trace format that dryserve knows. Its columns are {_listed(page)}. Name the input "
+            "and output token counts, as in workload.columns: {arrival: time, input: tokens_in, output: tokens_out}."
+        )
+    columns = {role: name for role, name in known.columns.items() if plain(name) in names}
+    retimed = "end" in roles or roles.get("arrival", columns.get("arrival")) != columns.get("arrival")
+    if retimed:
+        columns.pop("arrival", None)
+    return Format(known.name, (), columns | roles, None if retimed else known.unit, known.block_size)
+
+
+def _counts_tokens(names: set[str]) -> bool:
+    return not names.isdisjoint(("usage", "prompt_tokens", "input_tokens", "output_tokens", "response"))
+
+
+def _listed(page: Page) -> str:
+    names = page.names()
+    return ", ".join(repr(name[:40]) for name in names[:30]) + (", ..." if len(names) > 30 else "")
+
+
+def no_such_column(page: Page, key: str, name: str) -> InputError:
+    nested = [
+        f"{outer}.{inner}"
+        for outer, value in ({} if page.header else page.records[0]).items()
+        if isinstance(value, dict)
+        for inner in value
+    ]
+    hint = did_you_mean(name, page.names() + nested)
+    return InputError(f"{page.path}: workload.{key} names {name!r}, but the columns are {_listed(page)}.{hint}")

@@ -1,0 +1,13 @@
+"""Bounds on a workload, set far above real use, that keep every count and time within 64 bits."""
+
+from typing import Final
+
+MAX_TOKENS: Final = 1_000_000_000
+MAX_REQUESTS: Final = 1_000_000_000
+MAX_YEARS: Final = 100
+MAX_SPAN_NS: Final = MAX_YEARS * 365 * 86_400 * 1_000_000_000
+MAX_LINE_BYTES: Final = 64 << 20
+MAX_DOCUMENT_BYTES: Final = 2 << 30
+
+# Requests that are read or made at a time.
+BATCH: Final = 2048

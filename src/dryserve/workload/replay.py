@@ -1,0 +1,139 @@
+"""A trace's rows as requests, in order of arrival."""
+
+from collections.abc import Iterator
+from heapq import heappop, heappush
+from itertools import accumulate
+from typing import Final
+
+from mypy_extensions import i64
+
+from dryserve.errors import InputError
+from dryserve.workload.draws import Arrivals
+from dryserve.workload.limits import BATCH, MAX_SPAN_NS, MAX_YEARS
+from dryserve.workload.reader import Batch, Reader
+from dryserve.workload.request import Request, Workload
+from dryserve.workload.spec import WorkloadSpec
+from dryserve.workload.texts import BlockTree, History, PrefixGroups
+
+# A trace of up to this many cells (about 40 bytes each) is kept from the first pass; a larger one is read again.
+_KEPT_CELLS: Final = 1_000_000
+
+
+class Survey:
+    """A first pass that checks every row, so that a malformed one stops the run before it starts."""
+
+    def __init__(self, reader: Reader, kept_cells: int) -> None:
+        self.count = 0
+        self.ordered = True
+        self.has_sessions = False
+        self.earliest: list[int] = []
+        self.latest = 0
+        self.kept: list[Batch] = []
+        for batch in reader.batches():
+            self.count += len(batch.inputs)
+            self.has_sessions = self.has_sessions or any(batch.sessions)
+            if batch.times:
+                self._note_times(batch.times)
+            kept_cells -= 3 * len(batch.inputs) + sum([len(ids) for ids in batch.ids])
+            if kept_cells >= 0:
+                self.kept.append(batch)
+            else:
+                self.kept.clear()
+        reader.check_complete(self.count)
+
+    def _note_times(self, times: list[int]) -> None:
+        in_order = sorted(times)
+        if not self.earliest:
+            self.latest = in_order[0]
+        self.ordered = self.ordered and self.latest <= in_order[0] and in_order == times
+        self.earliest.append(in_order[0])
+        self.latest = max(self.latest, in_order[-1])
+
+
+class Replay(Workload):
+    """Holds a row back only until no later batch has an earlier one, so a nearly ordered log streams too."""
+
+    def __init__(self, spec: WorkloadSpec, seed: int, kept_cells: int = _KEPT_CELLS) -> None:
+        reader = Reader(spec)
+        survey = Survey(reader, kept_cells)
+        has_cached = "cached" in reader.format.columns
+        knows_prefixes = bool(reader.block_size or has_cached or survey.has_sessions or spec.shared_prefix)
+        super().__init__(spec.concurrency or 0, spec.ignore_eos is True, knows_prefixes)
+        self.notes.extend(reader.notes.values())
+        self.path = reader.path
+        self.count: i64 = survey.count
+        self.read: i64 = 0
+        self.taken: i64 = 0
+        self.cap: i64 = spec.max_tokens if isinstance(spec.max_tokens, int) else 0
+        self.batches: Iterator[Batch] = iter(survey.kept) if survey.kept else reader.batches()
+        self.tree = BlockTree(reader.block_size)
+        self.history = History(PrefixGroups(spec.shared_prefix, seed), has_cached)
+        self.arrivals = Arrivals(spec, self.count, seed)
+        self.ordered = survey.ordered
+        # From the last batch to the first, the earliest time in it or in any later one.
+        self.floors: list[int] = list(accumulate(reversed(survey.earliest), min))
+        self.origin = self.floors[-1] if self.floors else 0
+        self.waiting: list[tuple[int, int, Batch, int]] = []
+        self.faster, self.slower = float(spec.speedup or 1.0).as_integer_ratio()
+        if self._since_start(survey.latest) > MAX_SPAN_NS:
+            raise InputError(
+                f"{self.path}: the replay would last over {MAX_YEARS} years. Check the times, workload.time_unit and "
+                "workload.speedup."
+            )
+
+    def take(self) -> list[Request]:
+        requests = self._take_ordered() if self.ordered else self._take_sorted()
+        self.taken += len(requests)
+        return requests
+
+    def progress(self) -> float:
+        return float(self.taken) / float(self.count)
+
+    def _take_ordered(self) -> list[Request]:
+        if self.read == self.count:
+            return []
+        first = self.read
+        batch = self._read()
+        return [self._request(batch, at, first + at) for at in range(self.read - first)]
+
+    def _take_sorted(self) -> list[Request]:
+        requests: list[Request] = []
+        while len(requests) < BATCH:
+            if self.waiting and (self.read == self.count or self.waiting[0][0] <= self.floors[-1]):
+                _, index, batch, at = heappop(self.waiting)
+                requests.append(self._request(batch, at, index))
+            elif self.read < self.count:
+                first = int(self.read)
+                batch = self._read()
+                self.floors.pop()
+                for at in range(self.read - first):
+                    heappush(self.waiting, (batch.times[at], first + at, batch, at))
+            else:
+                break
+        return requests
+
+    def _read(self) -> Batch:
+        batch = next(self.batches, None)
+        if batch is None:
+            raise InputError(f"{self.path}: the trace shrank during the run. Run on a copy that does not change.")
+        # A live log may have grown since the survey; its new rows are left out.
+        self.read = min(self.count, self.read + len(batch.inputs))
+        return batch
+
+    def _request(self, batch: Batch, at: i64, index: i64) -> Request:
+        prompt: i64 = batch.inputs[at]
+        answer: i64 = batch.outputs[at]
+        cap: i64 = batch.caps[at] if batch.caps else self.cap
+        cap = cap or answer
+        answer = min(answer, cap)
+        if batch.ids:
+            text = self.tree.text(batch.ids[at], prompt)
+        else:
+            session = batch.sessions[at] if batch.sessions else ""
+            text = self.history.text(session, batch.cached[at] if batch.cached else 0, prompt, answer)
+        arrival_ns = i64(self._since_start(batch.times[at])) if batch.times else self.arrivals.draw()
+        return Request(index, arrival_ns, text, prompt, answer, cap)
+
+    def _since_start(self, time_ns: int) -> int:
+        since = time_ns - self.origin
+        return since if self.faster == self.slower else (since * self.slower + self.faster // 2) // self.faster
