@@ -52,7 +52,7 @@ def test_step_time_replaces_the_cost_model():
     assert (cost.gpu_time(batch)[0], cost.host_time(batch)) == ((4000 + 8000 + 2048) * US, 3000 * US)
 
 
-def test_a_built_in_model_needs_no_heavy_import():
+def test_no_heavy_import():
     code = "import sys, dryserve.deployment.deploy; print({'huggingface_hub', 'difflib', 'numpy'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
@@ -99,6 +99,11 @@ def test_vllm_batch_limits(keys, budget, seqs):
 )
 def test_flags_reach_the_scheduler(engine, flag, value):
     assert getattr(start(engine, **{flag: value}).settings, flag) == value != getattr(start(engine).settings, flag)
+
+
+def test_the_interactivity_mode_is_reported():
+    assert vllm(performance_mode="interactivity").unmodelled == ["--performance-mode"]
+    assert vllm(performance_mode="throughput").unmodelled == []
 
 
 def test_vllm_pool_overrides():

@@ -144,7 +144,7 @@ def _text_config(name: str, outer: _Outer, keys: dict[str, Any]) -> _Text:
             f"{name} is a {architecture} ({family}), an architecture that dryserve cannot describe. "
             f"Choose a model of one of these types: {', '.join(_families())}."
         )
-    text = msgspec.convert(_families()[family] | keys, _Text)
+    text = msgspec.convert(_families()[family] | keys, _Text, strict=False)
     if unknown := set(text.layer_types or ()) - _LAYER_TYPES:
         raise InputError(f"{name} ({architecture}) has {min(unknown)} layers, which dryserve cannot describe.")
     if text.layer_types and len(text.layer_types) < text.num_hidden_layers:

@@ -48,7 +48,7 @@ def deploy(scenario: Scenario) -> Deployment:
         cost=cost,
         gpus=replica.layout.gpus,
         kv_tokens=kv_tokens,
-        unmodelled=[],
+        unmodelled=_unmodelled(command),
         notes=replica.notes + _limits(replica, node),
         facts={"gpu": gpu.name, "node": structs.asdict(node), "model": _model_facts(model)},
     )
@@ -58,6 +58,11 @@ def _load_model(command: Command) -> Model:
     name, config = find_config(command.model, command.flags.get("revision"))
     dtypes = setting(command, "dtype", "auto"), setting(command, "kv_cache_dtype", "auto")
     return describe_model(name, config, command.flags.get("quantization"), *dtypes)
+
+
+def _unmodelled(command: Command) -> list[str]:
+    # This mode changes only the sizes of CUDA graphs.
+    return ["--performance-mode"] if command.flags.get("performance_mode") == "interactivity" else []
 
 
 def _linear_cost(time: StepTime) -> LinearCost:

@@ -87,7 +87,7 @@ class Replica(Struct, frozen=True):
     def refuse_size(self, share_flag: str = "", share: float = 1) -> NoReturn:
         remedies = self._size_remedies()
         weights = self.weight_bytes()
-        cause = f"which has {self.gpu.memory_mib / 1024:.1f} GiB"
+        cause = f"which has {self.free_bytes() / GIB:.1f} GiB free"
         if share_flag:
             cause = f"and {share_flag} {share:g} leaves no room for a KV cache in {self.gpu.memory_mib / 1024:.1f} GiB"
             if weights < 0.9 * self.free_bytes() and share < 0.95:

@@ -10,7 +10,7 @@ from dryserve.scenario.command import Command
 from dryserve.units import MIB
 
 # vLLM measures these in a profiling run, so they are estimates.
-SAMPLER_BYTES_PER_LOGIT = 36  # the copies that top-k and top-p sampling hold at once
+SAMPLER_BYTES_PER_LOGIT = 12  # the 16-bit logits, their 32-bit copy, and working space
 LIBRARY_BYTES = 100 * MIB  # workspaces outside PyTorch
 GRAPH_BYTES = 500 * MIB
 
