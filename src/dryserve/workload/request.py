@@ -15,6 +15,25 @@ class Run:
         self.parent = parent
         self.start = start
         self.depth: i64 = 0 if parent is None else parent.depth + 1
+        self.answers: i64 = 0  # how many requests have this run as their text
+
+    def lineage(self) -> "list[Run]":
+        """The runs that make up this text, from the first token on; each is at the index of its depth."""
+        runs = [self]
+        run = self.parent
+        while run is not None:
+            runs.append(run)
+            run = run.parent
+        runs.reverse()
+        return runs
+
+    def at(self, token: i64) -> "Run":
+        """The run that holds this text's given token. Two texts agree up to a token if they give the same run."""
+        run = self
+        while run.start > token:
+            assert run.parent is not None
+            run = run.parent
+        return run
 
 
 class Request:
@@ -32,6 +51,7 @@ class Request:
         self.input_tokens = input_tokens
         self.output_tokens = output_tokens
         self.max_tokens = max_tokens
+        text.answers += 1
 
 
 class Workload:

@@ -1,0 +1,130 @@
+"""Statistics of very many integers, kept as arithmetic sequences."""
+
+from math import frexp, ldexp, sqrt
+from typing import Final
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+PERCENTILES: Final = (("median", 50), ("p90", 90), ("p95", 95), ("p99", 99))
+STATISTICS: Final = ("mean", "median", "std", "p90", "p95", "p99")
+_FIELDS: Final = 4  # first, slope, terms, copies
+_EXACT_SEQUENCES: Final = 1 << 21
+_BUCKET_BITS: Final = 14
+
+
+class Distribution:
+    """Exact up to `exact_sequences` sequences. Past that, values within 1 part in 8,192 become their mean."""
+
+    def __init__(self, exact_sequences: i64 = _EXACT_SEQUENCES) -> None:
+        self.count: i64 = 0
+        self._sequences = vec[i64]()
+        self._room = exact_sequences * _FIELDS
+        self._fold_at = self._room
+
+    def add(self, first: i64, slope: i64 = 0, terms: i64 = 1, copies: i64 = 1) -> None:
+        """Add `copies` of each of first, first + slope, ..., which has `terms` terms."""
+        self._sequences = append(append(append(append(self._sequences, first), slope), terms), copies)
+        self.count += terms * copies
+        if len(self._sequences) > self._fold_at:
+            self._sequences = _fold(self._sequences)
+            self._fold_at = len(self._sequences) + self._room
+
+    def statistics(self, unit: float) -> dict[str, float | None]:
+        """The STATISTICS in the given unit, as NumPy defines them; None without any value."""
+        if self.count == 0:
+            return dict.fromkeys(STATISTICS)
+        mean, deviation = _moments(self._sequences, self.count)
+        found = {"mean": mean, "std": deviation}
+        last = self.count - 1
+        ranks = sorted({min(last * percent // 100 + up, last) for _, percent in PERCENTILES for up in (0, 1)})
+        values: dict[int, int] = {}
+        _select(self._sequences, 0, [int(rank) for rank in ranks], values)
+        for name, percent in PERCENTILES:
+            rank, part = divmod(int(last) * percent, 100)
+            found[name] = values[rank] + (values[min(rank + 1, int(last))] - values[rank]) * part / 100
+        return {name: round(found[name] / unit, 9) for name in STATISTICS}
+
+
+def _moments(sequences: vec[i64], count: i64) -> tuple[float, float]:
+    # Sums are taken about one of the values, so that the squares keep their precision.
+    origin = sequences[0]
+    total = squares = 0.0
+    for at in range(0, len(sequences), _FIELDS):
+        slope, terms = float(sequences[at + 1]), float(sequences[at + 2])
+        centre = float(sequences[at] - origin) + slope * (terms - 1) / 2
+        weight = terms * float(sequences[at + 3])
+        total += weight * centre
+        squares += weight * (centre * centre + slope * slope * (terms * terms - 1) / 12)
+    shift = total / float(count)
+    return float(origin) + shift, sqrt(max(squares / float(count) - shift * shift, 0.0))
+
+
+def _select(sequences: vec[i64], skipped: i64, ranks: list[int], values: dict[int, int]) -> None:
+    """Quickselect of several ranks at once. `skipped` values lie below all of these sequences."""
+    pivot = _pivot(sequences)
+    below = up_to = skipped
+    for at in range(0, len(sequences), _FIELDS):
+        below += _terms_below(sequences, at, pivot) * sequences[at + 3]
+        up_to += _terms_below(sequences, at, pivot + 1) * sequences[at + 3]
+    values.update({rank: pivot for rank in ranks if below <= rank < up_to})
+    lower = [rank for rank in ranks if rank < below]
+    upper = [rank for rank in ranks if rank >= up_to]
+    if lower:
+        _select(_side(sequences, pivot, False), skipped, lower, values)
+    if upper:
+        _select(_side(sequences, pivot + 1, True), up_to, upper, values)
+
+
+def _pivot(sequences: vec[i64]) -> i64:
+    """The median of a few sequences' middle terms."""
+    size = len(sequences) // _FIELDS
+    middles = []
+    for pick in range(15):
+        at = (pick * 2654435761 + size // 2) % size * _FIELDS
+        middles.append(int(sequences[at] + sequences[at + 1] * (sequences[at + 2] // 2)))
+    return sorted(middles)[7]
+
+
+def _terms_below(sequences: vec[i64], at: i64, bound: i64) -> i64:
+    first, slope, terms = sequences[at], sequences[at + 1], sequences[at + 2]
+    if first >= bound:
+        return 0
+    if first + slope * (terms - 1) < bound:
+        return terms
+    return (bound - first - 1) // slope + 1
+
+
+def _side(sequences: vec[i64], bound: i64, above: bool) -> vec[i64]:
+    """The values below the bound, or else the rest."""
+    kept = vec[i64]()
+    for at in range(0, len(sequences), _FIELDS):
+        first, slope = sequences[at], sequences[at + 1]
+        terms = _terms_below(sequences, at, bound)
+        if above:
+            first += slope * terms
+            terms = sequences[at + 2] - terms
+        if terms:
+            kept = append(append(append(append(kept, first), slope), terms), sequences[at + 3])
+    return kept
+
+
+def _fold(sequences: vec[i64]) -> vec[i64]:
+    counts: dict[int, int] = {}
+    totals: dict[int, float] = {}
+    for at in range(0, len(sequences), _FIELDS):
+        slope = sequences[at + 1]
+        done: i64 = 0
+        while done < sequences[at + 2]:
+            first = sequences[at] + slope * done
+            shift: i64 = max(frexp(float(first))[1] - _BUCKET_BITS, 0)
+            end = (first >> shift) + 1 << shift
+            terms = _terms_below(sequences, at, end) - done
+            weight = terms * sequences[at + 3]
+            counts[end] = counts.get(end, 0) + weight
+            totals[end] = totals.get(end, 0.0) + float(weight) * (float(first) + ldexp(float(slope * (terms - 1)), -1))
+            done += terms
+    folded = vec[i64]()
+    for bucket, count in counts.items():
+        folded = append(append(append(append(folded, round(totals[bucket] / count)), 0), 1), count)
+    return folded

@@ -1,0 +1,80 @@
+"""What became of each request."""
+
+from collections.abc import Callable
+from typing import Final
+
+from librt.vecs import append, vec
+from mypy_extensions import i64
+
+from dryserve.metrics.distribution import Distribution
+from dryserve.units import NS
+from dryserve.workload.request import Request
+
+COMPLETED: Final = 0
+NO_TOKENS: Final = 1
+TOO_LONG: Final = 2
+POOL_TOO_SMALL: Final = 3
+STATUSES: Final = ("completed", "no-tokens", "too-long", "pool-too-small")
+
+WIDTH: Final = 11  # the columns of requests.csv, with times in nanoseconds
+UNKNOWN: Final = -1
+_PULSE: Final = 4096
+
+
+class Outcome:
+    """One request's course so far. Times are on the simulation's clock, and UNKNOWN until they have come."""
+
+    def __init__(self, request: Request, arrived_at: int) -> None:
+        self.request = request
+        self.arrived_at = arrived_at
+        self.admitted_at = UNKNOWN
+        self.first_token_at = UNKNOWN
+        self.generated: i64 = 0
+        self.cached_tokens: i64 = 0
+        self.preemptions: i64 = 0
+
+
+class Results:
+    """A row for each request that has ended, in the order of their ends, and the gaps between tokens.
+
+    `pulse` is called every few thousand rows. As it is interpreted code, that also lets Ctrl-C into a compiled loop.
+    """
+
+    def __init__(self, pulse: Callable[[], None]) -> None:
+        self.table = vec[i64]()
+        self.size: i64 = 0
+        self.gaps = Distribution()
+        self.cut_short: i64 = 0
+        self.ended_at = 0
+        self.pulse = pulse
+
+    def add(self, outcome: Outcome, status: i64, replica: i64, now: int) -> None:
+        request = outcome.request
+        arrived = outcome.arrived_at
+        table = append(append(append(self.table, request.index), status), replica)
+        table = append(append(append(table, _to_ns(arrived)), request.input_tokens), outcome.generated)
+        table = append(append(table, outcome.cached_tokens), outcome.preemptions)
+        table = append(append(table, _since(arrived, outcome.admitted_at)), _since(arrived, outcome.first_token_at))
+        self.table = append(table, _since(arrived, now))
+        if status == COMPLETED and outcome.generated < min(request.output_tokens, request.max_tokens):
+            self.cut_short += 1
+        if now > self.ended_at:
+            self.ended_at = now
+        self.size += 1
+        if self.size % _PULSE == 0:
+            self.pulse()
+
+    def order(self) -> list[int]:
+        """Where each request's row starts in the table, in the workload's order."""
+        starts = [0] * self.size
+        for at in range(0, len(self.table), WIDTH):
+            starts[self.table[at]] = at
+        return starts
+
+
+def _to_ns(picoseconds: int) -> i64:
+    return (picoseconds + NS // 2) // NS
+
+
+def _since(start: int, moment: int) -> i64:
+    return UNKNOWN if moment == UNKNOWN else _to_ns(moment - start)

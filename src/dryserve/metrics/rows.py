@@ -1,0 +1,53 @@
+"""The results of single requests, in the workload's order and in users' units."""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+from mypy_extensions import i64
+
+from dryserve.metrics.results import STATUSES, UNKNOWN, Results
+
+HEADER: Final = (
+    "request",
+    "status",
+    "replica",
+    "arrival_s",
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "preemptions",
+    "queue_ms",
+    "ttft_ms",
+    "e2e_ms",
+)
+
+
+def csv_lines(results: Results) -> Iterator[str]:
+    """Times are exact decimals, and empty for what never happened."""
+    yield ",".join(HEADER) + "\n"
+    table = results.table
+    for at in results.order():
+        yield (
+            f"{table[at]},{STATUSES[table[at + 1]]},{table[at + 2]},{_decimal(table[at + 3], 9)},"
+            f"{table[at + 4]},{table[at + 5]},{table[at + 6]},{table[at + 7]},"
+            f"{_decimal(table[at + 8], 6)},{_decimal(table[at + 9], 6)},{_decimal(table[at + 10], 6)}\n"
+        )
+
+
+def request_rows(results: Results) -> list[dict[str, Any]]:
+    rows = []
+    for at in results.order():
+        row: dict[str, Any] = {name: results.table[at + column] for column, name in enumerate(HEADER)}
+        row["status"] = STATUSES[row["status"]]
+        row["arrival_s"] /= 1e9
+        for name in HEADER[-3:]:
+            row[name] = None if row[name] == UNKNOWN else row[name] / 1e6
+        rows.append(row)
+    return rows
+
+
+def _decimal(value: i64, places: int) -> str:
+    if value == UNKNOWN:
+        return ""
+    digits = str(value).zfill(places + 1)
+    return f"{digits[:-places]}.{digits[-places:]}"

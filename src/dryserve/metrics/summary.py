@@ -1,0 +1,102 @@
+"""A run's figures, under the names and definitions of SGLang's benchmark client."""
+
+from typing import Any
+
+from mypy_extensions import i64
+
+from dryserve.metrics.distribution import Distribution
+from dryserve.metrics.results import COMPLETED, STATUSES, WIDTH, Results
+from dryserve.units import MS, NS, SECOND
+
+
+class Targets:
+    """The latencies that a good request stays within."""
+
+    def __init__(self, ttft_ms: float, tpot_ms: float, e2e_ms: float) -> None:
+        self.ttft_ms = ttft_ms
+        self.tpot_ms = tpot_ms
+        self.e2e_ms = e2e_ms
+
+    def met(self, ttft_ns: i64, tpot_ns: float, e2e_ns: i64) -> bool:
+        return (
+            float(ttft_ns) / 1e6 <= self.ttft_ms
+            and tpot_ns / 1e6 <= self.tpot_ms
+            and float(e2e_ns) / 1e6 <= self.e2e_ms
+        )
+
+
+class _Totals:
+    def __init__(self, results: Results, targets: Targets | None) -> None:
+        self.statuses = [0] * len(STATUSES)
+        self.input_tokens: i64 = 0
+        self.output_tokens: i64 = 0
+        self.cached_tokens: i64 = 0
+        self.preemptions: i64 = 0
+        self.good: i64 = 0
+        self.queue = Distribution()
+        self.ttft = Distribution()
+        self.tpot = Distribution()
+        self.e2e = Distribution()
+        self._add(results, targets)
+
+    def _add(self, results: Results, targets: Targets | None) -> None:
+        table = results.table
+        for at in range(0, len(table), WIDTH):
+            self.statuses[table[at + 1]] += 1
+            self.preemptions += table[at + 7]
+            if table[at + 1] != COMPLETED:
+                continue
+            tokens, ttft, e2e = table[at + 5], table[at + 9], table[at + 10]
+            self.input_tokens += table[at + 4]
+            self.output_tokens += tokens
+            self.cached_tokens += table[at + 6]
+            self.queue.add(table[at + 8])
+            self.ttft.add(ttft)
+            self.e2e.add(e2e)
+            tpot = 0.0
+            if tokens > 1:
+                tpot = float(e2e - ttft) / float(tokens - 1)
+                self.tpot.add(int(tpot * NS + 0.5))
+            if targets is not None and targets.met(ttft, tpot, e2e):
+                self.good += 1
+
+
+def summarise(results: Results, targets: Targets | None, knows_prefixes: bool) -> dict[str, Any]:
+    """Tokens and latencies are those of completed requests."""
+    totals = _Totals(results, targets)
+    completed = totals.statuses[COMPLETED]
+    duration = results.ended_at / SECOND
+    summary: dict[str, Any] = {
+        "completed": completed,
+        "rejected": results.size - completed,
+        "rejected_by_reason": {
+            STATUSES[status]: count for status, count in enumerate(totals.statuses) if count and status != COMPLETED
+        },
+        "duration": duration,
+        "total_input_tokens": totals.input_tokens,
+        "total_output_tokens": totals.output_tokens,
+        "request_throughput": _ratio(completed, duration),
+        "input_throughput": _ratio(totals.input_tokens, duration),
+        "output_throughput": _ratio(totals.output_tokens, duration),
+        "total_throughput": _ratio(totals.input_tokens + totals.output_tokens, duration),
+    }
+    for name, distribution, unit in (
+        ("ttft", totals.ttft, MS // NS),
+        ("tpot", totals.tpot, MS),
+        ("itl", results.gaps, MS),
+        ("e2e_latency", totals.e2e, MS // NS),
+        ("queue", totals.queue, MS // NS),
+    ):
+        for statistic, value in distribution.statistics(float(unit)).items():
+            summary[f"{statistic}_{name}_ms"] = value
+    hit_rate = _ratio(totals.cached_tokens, float(totals.input_tokens)) if knows_prefixes else None
+    summary["preemptions"] = totals.preemptions
+    summary["cache_hit_rate"] = summary["device_hit_rate"] = hit_rate
+    summary["host_hit_rate"] = summary["storage_hit_rate"] = None if hit_rate is None else 0.0
+    summary["goodput"] = None if targets is None else _ratio(totals.good, duration)
+    summary["slo_attainment"] = None if targets is None else _ratio(totals.good, float(results.size))
+    return summary
+
+
+def _ratio(amount: int, whole: float) -> float | None:
+    return amount / whole if whole else None
