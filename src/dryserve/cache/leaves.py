@@ -1,0 +1,66 @@
+"""The nodes of a radix tree, and the order in which its leaves are evicted."""
+
+from mypy_extensions import i64
+
+from dryserve.workload.request import Run
+
+
+class Node:
+    """Tokens `start` to `end` of `text`, which is the run that holds the last of them."""
+
+    def __init__(self, parent: "Node | None", key: Run, text: Run, start: i64, end: i64, born: i64) -> None:
+        self.parent = parent
+        self.key = key  # the run at the end of the first page, which tells siblings apart
+        self.text = text
+        self.start = start
+        self.end = end
+        self.born = born  # orders siblings
+        self.used = born
+        self.children: dict[Run, Node] | None = None  # None for a leaf
+        self.locks: i64 = 0  # requests that end here, and locked children
+        self.slot: i64 = -1  # in the heap of leaves
+
+
+class Leaves:
+    """A binary heap of nodes that know their slots, so that one can leave it without a search."""
+
+    def __init__(self) -> None:
+        self.heap: list[Node] = []
+
+    def add(self, node: Node) -> None:
+        self.heap.append(node)
+        self._sift_up(node, len(self.heap) - 1)
+
+    def remove(self, node: Node) -> None:
+        heap = self.heap
+        slot = node.slot
+        node.slot = -1
+        last = heap.pop()
+        size: i64 = len(heap)
+        if slot == size:
+            return
+        child = 2 * slot + 1
+        while child < size:
+            if child + 1 < size and _before(heap[child + 1], heap[child]):
+                child += 1
+            self._place(heap[child], slot)
+            slot = child
+            child = 2 * slot + 1
+        self._sift_up(last, slot)
+
+    def _sift_up(self, node: Node, slot: i64) -> None:
+        while slot:
+            above = self.heap[(slot - 1) >> 1]
+            if not _before(node, above):
+                break
+            self._place(above, slot)
+            slot = (slot - 1) >> 1
+        self._place(node, slot)
+
+    def _place(self, node: Node, slot: i64) -> None:
+        self.heap[slot] = node
+        node.slot = slot
+
+
+def _before(one: Node, other: Node) -> bool:
+    return one.used < other.used

@@ -1,0 +1,149 @@
+"""SGLang's KV pool and radix cache, in tokens. Whole nodes are evicted, so their boundaries are SGLang's own."""
+
+from mypy_extensions import i64
+
+from dryserve.cache.leaves import Leaves, Node
+from dryserve.workload.request import Run
+
+
+class RadixCache:
+    """A text is given as its lineage. Recency is a count of operations, as only the order of leaves matters."""
+
+    def __init__(self, tokens: i64, page_size: i64) -> None:
+        self.page_size = page_size
+        self.free = tokens
+        self.evictable: i64 = 0
+        nothing = Run()
+        self.root = Node(None, nothing, nothing, 0, 0, 0)
+        self.root.locks = 1
+        self._leaves = Leaves()
+        self._clock: i64 = 0
+
+    def floor(self, tokens: i64) -> i64:
+        return tokens if self.page_size == 1 else tokens - tokens % self.page_size
+
+    def ceil(self, tokens: i64) -> i64:
+        return self.floor(tokens + self.page_size - 1)
+
+    def match(self, runs: list[Run], tokens: i64) -> Node:
+        """The node at which the cached part of the first `tokens` ends. Matching splits nodes and counts as use."""
+        end = self.floor(tokens)
+        self._clock += 2  # the tick between is for the half that a split leaves off the path
+        node = self.root
+        depth: i64 = 0
+        while node.end < end and node.children is not None:
+            depth = _depth_at(runs, depth, node.end + self.page_size - 1)
+            child = node.children.get(runs[depth])
+            if child is None:
+                break
+            shared = min(end, _shared(runs, child))
+            if shared < child.end:
+                return self._split(child, self.floor(shared))
+            node = child
+            self._touch(node, self._clock)
+        return node
+
+    def insert(self, runs: list[Run], tokens: i64, held: Node) -> Node:
+        """Cache the first `tokens` of a request that has locked `held` and owns the rest. It gets the new lock."""
+        end = self.floor(tokens)
+        node = self.match(runs, end)
+        self.free += node.end - held.end  # others have cached these meanwhile
+        if node.end < end:
+            depth = _depth_at(runs, 0, node.end + self.page_size - 1)
+            leaf = Node(node, runs[depth], runs[_depth_at(runs, depth, end - 1)], node.end, end, self._clock)
+            self._adopt(node, leaf)
+            self.evictable += end - node.end
+            node = leaf
+        self.lock(node)
+        self.unlock(held)
+        return node
+
+    def lock(self, node: Node) -> None:
+        node.locks += 1
+        while node.locks == 1:
+            self.evictable -= node.end - node.start
+            if node.slot >= 0:
+                self._leaves.remove(node)
+            node = _parent(node)
+            node.locks += 1
+
+    def unlock(self, node: Node) -> None:
+        node.locks -= 1
+        while node.locks == 0:
+            self.evictable += node.end - node.start
+            if node.children is None:
+                self._leaves.add(node)
+            node = _parent(node)
+            node.locks -= 1
+
+    def make_room(self, tokens: i64) -> bool:
+        """Evict until that many tokens are free, or nothing is left to evict."""
+        while self.free < tokens:
+            if not self._leaves.heap:
+                return False
+            self._evict(self._leaves.heap[0])
+        return True
+
+    def _evict(self, leaf: Node) -> None:
+        self._leaves.remove(leaf)
+        self.free += leaf.end - leaf.start
+        self.evictable -= leaf.end - leaf.start
+        parent = _parent(leaf)
+        siblings = parent.children
+        assert siblings is not None
+        if len(siblings) > 1:
+            del siblings[leaf.key]
+            return
+        parent.children = None
+        if parent.locks == 0:
+            self._leaves.add(parent)
+
+    def _adopt(self, parent: Node, child: Node) -> None:
+        if parent.children is None:
+            parent.children = {}
+            if parent.slot >= 0:
+                self._leaves.remove(parent)
+        parent.children[child.key] = child
+
+    def _split(self, lower: Node, token: i64) -> Node:
+        parent = _parent(lower)
+        upper = Node(parent, lower.key, lower.text.at(token - 1), lower.start, token, lower.born)
+        upper.used = self._clock
+        upper.locks = 1 if lower.locks else 0
+        self._adopt(parent, upper)
+        lower.parent = upper
+        lower.key = lower.text.at(token + self.page_size - 1)
+        lower.start = token
+        self._adopt(upper, lower)
+        self._touch(lower, self._clock - 1)
+        return upper
+
+    def _touch(self, node: Node, time: i64) -> None:
+        node.used = time
+        if node.slot >= 0:
+            self._leaves.remove(node)
+            self._leaves.add(node)
+
+
+def _parent(node: Node) -> Node:
+    parent = node.parent
+    assert parent is not None
+    return parent
+
+
+def _depth_at(runs: list[Run], depth: i64, token: i64) -> i64:
+    """The depth of the run that holds a token, searching on from `depth`."""
+    while depth + 1 < len(runs) and runs[depth + 1].start <= token:
+        depth += 1
+    return depth
+
+
+def _shared(runs: list[Run], node: Node) -> i64:
+    """Up to which token a text agrees with a node whose first page it has."""
+    end = node.end
+    run = node.text
+    while run.depth >= len(runs) or runs[run.depth] is not run:
+        end = run.start
+        assert run.parent is not None
+        run = run.parent
+    return min(end, runs[run.depth + 1].start) if run.depth + 1 < len(runs) else end

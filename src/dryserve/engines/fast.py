@@ -1,0 +1,319 @@
+"""The event loop that vLLM and SGLang have in common, with work done only where something changes.
+
+A pass schedules a step and launches it. With overlap the host then waits for the step before it, and without for this
+one. Passes that would only repeat a decode are taken together, as a span.
+"""
+
+from typing import Final
+
+from mypy_extensions import i64
+
+from dryserve.cost.base import Batch, Cost
+from dryserve.engines.base import NEVER, Engine, Listener, Row
+from dryserve.engines.cohort import Cohort
+from dryserve.engines.sequence import ENDED, RUNNING, Sequence, Step, insert_in_order, remove_in_order
+from dryserve.engines.span import Span
+from dryserve.metrics.results import COMPLETED, NO_TOKENS, UNKNOWN, Outcome, Results
+from dryserve.workload.request import Request
+
+_LONGEST_GAP: Final = (1 << 62) - 1
+
+
+class FastEngine(Engine):
+    """Without `spans`, no request joins the cohort: every step is scheduled, and visits each of its requests."""
+
+    def __init__(self, replica: i64, results: Results, cost: Cost, page_size: i64, overlap: bool, spans: bool) -> None:
+        super().__init__(replica, results)
+        self.now = 0
+        self.running: list[Sequence] = []
+        self.solo: list[Sequence] = []  # the running requests that are not in the cohort, in the same order
+        self.cohort = Cohort(page_size, cost.window)
+        self.overlap = overlap
+        self.batch = Batch(cost.window)
+        self._cost = cost
+        self._spans = spans
+        self._span = Span(overlap)
+        self._idle = True
+        self._gpu_free_at = 0
+        self._step = Step()  # the one being scheduled; between passes, the one that the host waits for
+        self._ahead = Step()  # with overlap, the one launched last
+        self._ridden = self._step  # the last that the cohort took
+        self._logged: list[Row] | None = None
+
+    # What an engine's own rules decide.
+
+    def _enqueue(self, request: Request, now: int) -> i64:
+        """Put a request in the queue and return COMPLETED, or else the reason to refuse it."""
+        raise NotImplementedError
+
+    def _schedule(self) -> None:
+        """Fill the step, with `_ride` and `_add`."""
+        raise NotImplementedError
+
+    def _horizon(self) -> i64:
+        """How many passes would only decode the cohort, given that all that run are in it. Changes nothing."""
+        raise NotImplementedError
+
+    def _settle(self, steps: i64) -> None:
+        """Do what that many of those passes would do, before the cohort takes them."""
+        raise NotImplementedError
+
+    def _keeps_token(self, sequence: Sequence) -> bool:
+        """Whether a token counts that comes back for a request which has not ended."""
+        return True
+
+    def _took_token(self, sequence: Sequence) -> None:
+        raise NotImplementedError
+
+    def _left_cohort(self, sequence: Sequence) -> None:
+        """It has ridden at least one step."""
+
+    def _remove(self, sequence: Sequence) -> None:
+        """Forget a request that has ended, wherever it is, and free its KV."""
+        raise NotImplementedError
+
+    def _rest(self) -> None:
+        """A pass found the engine empty."""
+
+    # The Engine seam.
+
+    def listen(self, listener: Listener) -> None:
+        super().listen(listener)
+        if listener.wants_steps:
+            self._logged = []
+
+    def submit(self, request: Request, now: int) -> None:
+        self.unfinished += 1
+        empty = request.input_tokens < 1 or request.output_tokens < 1 or request.max_tokens < 1
+        status: i64 = NO_TOKENS if empty else self._enqueue(request, now)
+        if status != COMPLETED:
+            self._report(Outcome(request, now), status, now)
+        elif self._idle:
+            self._idle = False
+            self.now = max(self.now, now)
+
+    def advance(self, until: int) -> None:
+        while not self._idle:
+            if self._step.launched:
+                if self.now > until:
+                    return
+                self._deliver(self._step)
+            if self.now >= until:
+                return
+            self._pass(until)
+
+    def next_event(self) -> int:
+        if self._idle:
+            return NEVER
+        if self._step.launched:
+            return self.now
+        if self._plan_span() and self._span.steps > 1:
+            return self._span.last_scheduled_at() + 1
+        return self.now + 1
+
+    # What an engine's rules work with.
+
+    def generated(self, sequence: Sequence) -> i64:
+        """The tokens that have come back, for a rider too."""
+        steps = self.cohort.clock - sequence.boarded if sequence.riding else 0
+        return sequence.generated + (steps - 1 if steps and self._cohort_in_flight() else steps)
+
+    def _ride(self) -> None:
+        """Put the cohort in the step."""
+        self.cohort.add_to(self.batch)
+        self._take_cohort(1)
+
+    def _add(self, sequence: Sequence, tokens: i64) -> None:
+        """Put a request in the step. It samples a token once it has caught up."""
+        sequence.computed += tokens
+        self.batch.add(tokens, sequence.computed)
+        if self._logged is not None:
+            self._logged.append((sequence.request.index, tokens, sequence.computed))
+        if sequence.computed >= sequence.known() + sequence.in_flight:
+            sequence.in_flight += 1
+            insert_in_order(self._step.rows, sequence)
+
+    def _admitted(self, sequence: Sequence, hit: i64) -> None:
+        sequence.computed = hit
+        if sequence.admitted_at == UNKNOWN:
+            sequence.admitted_at = self.now
+            sequence.cached_tokens = hit
+
+    def _start_running(self, sequence: Sequence) -> None:
+        sequence.state = RUNNING
+        insert_in_order(self.running, sequence)
+        insert_in_order(self.solo, sequence)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        if sequence.riding:
+            self._alight(sequence)
+        else:
+            remove_in_order(self.solo, sequence)
+        remove_in_order(self.running, sequence)
+
+    def _disband(self) -> None:
+        """Make every running request solo, for a pass in which they are not all treated alike."""
+        riders = self.cohort.riders
+        while riders:
+            self._alight(riders[-1])
+        self.solo = self.running.copy()
+
+    def _end(self, sequence: Sequence, status: i64) -> None:
+        self._remove(sequence)
+        sequence.state = ENDED
+        self._report(sequence, status, self.now)
+
+    # The loop.
+
+    def _pass(self, until: int) -> None:
+        batch = self.batch
+        if self._plan_span():
+            self._span.cut(until)
+            self._settle(self._span.steps)
+            self._take_cohort(self._span.steps)
+            self._launch()
+        else:
+            batch.clear()
+            self._schedule()
+            if batch.decodes or batch.prefills:
+                self._plan(1)
+                self._launch()
+            else:
+                self._step.decodes = False
+                if self.unfinished == 0 and not self._ahead.launched:
+                    self._idle = True
+                    self._rest()
+        if self.overlap:
+            self._step, self._ahead = self._ahead, self._step
+        if self._step.launched and self._step.end > self.now:
+            self.now = self._step.end
+
+    def _plan_span(self) -> bool:
+        if self.solo or self.cohort.size == 0:
+            return False
+        steps = self._horizon()
+        if steps == 0:
+            return False
+        self.batch.clear()
+        self.cohort.add_to(self.batch)
+        self._plan(steps)
+        return True
+
+    def _plan(self, steps: i64) -> None:
+        gpu, slope, holds = self._cost.gpu_time(self.batch)
+        self._span.plan(self.now, self._gpu_free_at, self._cost.host_time(self.batch), gpu, slope, min(steps, holds))
+
+    def _take_cohort(self, steps: i64) -> None:
+        self.cohort.advance(steps)
+        self._step.decodes = True
+        self._step.riders = self.cohort.size
+
+    def _launch(self) -> None:
+        """Launch the planned span. Only its last step stays in flight."""
+        span = self._span
+        step = self._step
+        last = span.steps - 1
+        if self._logged is not None:
+            self._log(self._logged)
+        if last:
+            self._deliver_inner_steps()
+        self.now = span.start(last) if last else self.now + int(span.host)
+        self._gpu_free_at = step.end = span.end(last)
+        step.launched = True
+        if step.decodes:
+            self._ridden = step
+            self._regroup(step)
+
+    def _deliver_inner_steps(self) -> None:
+        span = self._span
+        cohort = self.cohort
+        if self._ahead.launched:
+            self.now = span.origin
+            self._deliver(self._ahead)
+        first = _gap(cohort.token_at, span.mark(1))
+        if first == span.period:
+            self.results.gaps.add(first, span.slope, span.steps - 1, cohort.size)
+        else:
+            self.results.gaps.add(first, 0, 1, cohort.size)
+            if span.steps > 2:
+                self.results.gaps.add(span.period + span.slope, span.slope, span.steps - 2, cohort.size)
+        cohort.token_at = span.mark(span.steps - 1)
+
+    def _regroup(self, step: Step) -> None:
+        """Those that shared this step with the cohort join it, and those for which it is the last leave."""
+        cohort = self.cohort
+        if self._spans:
+            for sequence in step.rows:
+                left = sequence.length - sequence.generated - sequence.in_flight
+                if left > 0 and sequence.state == RUNNING:
+                    remove_in_order(self.solo, sequence)
+                    cohort.join(sequence, left)
+        while cohort.size and cohort.riders[-1].due == cohort.clock:
+            sequence = cohort.riders[-1]
+            self._alight(sequence)
+            insert_in_order(self.solo, sequence)
+
+    def _cohort_in_flight(self) -> bool:
+        return self._ridden.launched and self._ridden.decodes
+
+    def _alight(self, sequence: Sequence) -> None:
+        """Take a rider out of the cohort, with the token that it may have in flight."""
+        steps = self.cohort.leave(sequence)
+        if steps == 0:
+            return
+        if self._cohort_in_flight():
+            sequence.generated += steps - 1
+            sequence.in_flight += 1
+            sequence.rode = self._ridden
+            self._ridden.riders -= 1
+            insert_in_order(self._ridden.rows, sequence)
+        else:
+            sequence.generated += steps
+            sequence.token_at = self.cohort.token_at
+        self._left_cohort(sequence)
+
+    def _deliver(self, step: Step) -> None:
+        now = self.now
+        ridden_at = self.cohort.token_at
+        if step.decodes:
+            self.cohort.token_at = now
+            if step.riders:
+                self.results.gaps.add(_gap(ridden_at, now), 0, 1, step.riders)
+        step.launched = step.decodes = False
+        step.riders = 0
+        if not step.rows:
+            return
+        for sequence in step.rows:
+            sequence.in_flight -= 1
+            if sequence.rode is step:
+                sequence.rode = None
+                sequence.token_at = ridden_at
+            if sequence.state != ENDED and self._keeps_token(sequence):
+                self._deliver_token(sequence)
+        step.rows.clear()
+
+    def _deliver_token(self, sequence: Sequence) -> None:
+        if sequence.first_token_at == UNKNOWN:
+            sequence.first_token_at = self.now
+        else:
+            self.results.gaps.add(_gap(sequence.token_at, self.now))
+        sequence.token_at = self.now
+        sequence.generated += 1
+        self._took_token(sequence)
+        if sequence.generated == sequence.length:
+            self._end(sequence, COMPLETED)
+
+    def _log(self, rows: list[Row]) -> None:
+        span = self._span
+        riders = self.cohort.riders if self._step.decodes else []
+        for step in range(span.steps):
+            clock = self.cohort.clock - span.steps + step + 1
+            batch = rows + [(int(one.request.index), 1, int(one.computed + clock - one.boarded)) for one in riders]
+            batch.sort()
+            for listener in self.listeners:
+                listener.step(self.replica, span.start(step), span.end(step), batch)
+        rows.clear()
+
+
+def _gap(start: int, end: int) -> i64:
+    return min(end - start, _LONGEST_GAP)
