@@ -1,1 +1,19 @@
 """Predict what an LLM serving deployment will do with given traffic."""
+
+from typing import TYPE_CHECKING, Any
+
+from dryserve.errors import InputError
+
+if TYPE_CHECKING:
+    from dryserve.simulation import Result, simulate
+
+__all__ = ["InputError", "Result", "simulate"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `dryserve --help` does not pay for it.
+    if name in __all__:
+        from dryserve import simulation
+
+        return getattr(simulation, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

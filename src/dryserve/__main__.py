@@ -1,0 +1,3 @@
+from dryserve.cli.main import main
+
+raise SystemExit(main())

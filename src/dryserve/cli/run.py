@@ -1,0 +1,30 @@
+"""`dryserve run`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from dryserve.cli import scenario
+from dryserve.cli.progress import progress_bar
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = scenario.USAGE
+    scenario.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    parser.add_argument("--out", metavar="DIR", help="write summary.json and requests.csv there")
+
+
+def main(arguments: Namespace) -> int:
+    from dryserve.report.files import prepare_folder, to_json, write_result
+    from dryserve.report.terminal import format_summary
+    from dryserve.simulation import run
+
+    loaded = scenario.load(arguments)
+    if arguments.out:
+        prepare_folder(arguments.out)
+    with progress_bar("Simulating") as progress:
+        result = run(loaded, progress)
+    if arguments.out:
+        write_result(result, arguments.out)
+    sys.stdout.write(to_json(result.summary) if arguments.json else format_summary(result.summary))
+    return 0

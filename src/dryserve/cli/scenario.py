@@ -1,0 +1,43 @@
+"""The arguments by which any command is given a scenario."""
+
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING, Any
+
+from dryserve.errors import InputError
+
+if TYPE_CHECKING:
+    from dryserve.scenario.schema import Scenario
+
+USAGE = "%(prog)s [SCENARIO] [options] [-- LAUNCH COMMAND]"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("scenario", nargs="?", metavar="SCENARIO", help="a YAML file; the options below override it")
+    parser.add_argument("--gpu", metavar="NAME", help="the GPU, such as h100-sxm")
+    parser.add_argument("--trace", metavar="PATH", help="a trace file or folder")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set a scenario key: replicas=4, workload.rate=20, serve.max-num-seqs=64",
+    )
+
+
+def load(arguments: Namespace) -> "Scenario":
+    from dryserve.scenario.load import load_scenario, parse_override
+
+    given = {"gpu": arguments.gpu, "workload.trace": arguments.trace, "serve": _command(arguments.launch)}
+    overrides: dict[str, Any] = {key: value for key, value in given.items() if value}
+    overrides.update(parse_override(setting) for setting in arguments.set)
+    if arguments.scenario is None and "serve" not in overrides:
+        raise InputError(
+            "Give a scenario file, or a launch command after `--`, as in: "
+            "dryserve run --gpu h100-sxm --trace monday.jsonl -- vllm serve Qwen/Qwen3-8B"
+        )
+    return load_scenario({} if arguments.scenario is None else arguments.scenario, overrides)
+
+
+def _command(words: list[str]) -> str | list[str]:
+    """A single word is a whole command in quotes."""
+    return words[0] if len(words) == 1 else words

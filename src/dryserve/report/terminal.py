@@ -1,0 +1,81 @@
+"""A summary to read at a glance."""
+
+from typing import Any
+
+ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
+_LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e_latency": "End to end", "queue": "Queue"}
+_COLUMNS = ("mean", "median", "p90", "p99")
+_REASONS = {
+    "no-tokens": "with no prompt or no answer",
+    "too-long": "longer than the context length",
+    "pool-too-small": "too large for the KV pool",
+}
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    sections = [_setup(summary), _traffic(summary), _latencies(summary), _caveats(summary)]
+    text = "\n\n".join("\n".join(lines) for lines in sections if lines)
+    # Names from the user's files must not steer the terminal.
+    return "".join(char if char.isprintable() or char == "\n" else " " for char in text) + "\n"
+
+
+def _setup(summary: dict[str, Any]) -> list[str]:
+    model, node, replicas = summary["model"], summary["node"], summary["replicas"]
+    engine = f"{ENGINE_TITLES[summary['engine']]} {summary['engine_version']}"
+    return [
+        _line("Model", f"{model['name']}, {model['precision']}, {model['weights_gb']:,.1f} GB of weights"),
+        _line("Serving", f"{engine}, {replicas:,} x {summary['gpus'] // replicas} {summary['gpu']} (replicas x GPUs)"),
+        _line("Node", f"{node['gpus']} GPUs on {node['link']}, {node['nics']} x {node['nic_gbps']:g}G NICs"),
+        _line("KV pool", f"{summary['kv_tokens']:,} tokens a replica, {model['kv_precision']}"),
+    ]
+
+
+def _traffic(summary: dict[str, Any]) -> list[str]:
+    lines = [_line("Requests", f"{summary['completed']:,} completed in {_duration(summary['duration'])}")]
+    lines += [
+        _line("Rejected", f"{count:,} {_REASONS[reason]}") for reason, count in summary["rejected_by_reason"].items()
+    ]
+    if not summary["completed"]:
+        return lines
+    rates = [_number(summary[f"{kind}_throughput"]) for kind in ("request", "input", "output")]
+    lines.append(_line("Throughput", "{} requests/s, {} input and {} output tokens/s".format(*rates)))
+    hit_rate = summary["cache_hit_rate"]
+    hits = "unknown (the trace says nothing of prefixes)" if hit_rate is None else f"{hit_rate:.1%} of prompt tokens"
+    lines.append(_line("Cache hits", hits))
+    lines.append(_line("Preemptions", f"{summary['preemptions']:,}"))
+    if summary["slo_attainment"] is not None:
+        goodput = _number(summary["goodput"])
+        lines.append(_line("SLO", f"met by {summary['slo_attainment']:.1%} of requests, {goodput} a second"))
+    return lines
+
+
+def _latencies(summary: dict[str, Any]) -> list[str]:
+    if not summary["completed"]:
+        return []
+    lines = [_line("Latency, ms", "".join(f"{column:>11}" for column in _COLUMNS))]
+    for key, label in _LATENCIES.items():
+        lines.append(_line(label, "".join(f"{_number(summary[f'{column}_{key}_ms']):>11}" for column in _COLUMNS)))
+    return lines
+
+
+def _caveats(summary: dict[str, Any]) -> list[str]:
+    flags = summary["unmodelled_flags"]
+    lines = [_line("Not modelled", ", ".join(flags))] if flags else []
+    return lines + [_line("Note", note) for note in summary["notes"]]
+
+
+def _line(label: str, text: str) -> str:
+    return f"{label:<14}{text}"
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{_number(seconds)} s"

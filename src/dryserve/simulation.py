@@ -1,0 +1,117 @@
+"""Builds the parts from a scenario, and runs them."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from math import inf
+from typing import Any
+
+from dryserve.cluster.loop import serve
+from dryserve.cluster.routers import RoundRobin
+from dryserve.deployment.deploy import Deployment, deploy
+from dryserve.engines.base import Engine, Listener
+from dryserve.engines.sglang.scheduler import SglangEngine
+from dryserve.engines.vllm.scheduler import VllmEngine
+from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.errors import InputError
+from dryserve.metrics.results import Results
+from dryserve.metrics.rows import request_rows
+from dryserve.metrics.summary import Targets, summarise
+from dryserve.scenario.load import load_scenario
+from dryserve.scenario.schema import Scenario, Slo
+from dryserve.workload.open import open_workload
+from dryserve.workload.request import Workload
+
+Progress = Callable[[float], None]
+
+
+class Result:
+    """`summary` is what `dryserve run --json` prints."""
+
+    def __init__(self, summary: dict[str, Any], results: Results) -> None:
+        self.summary = summary
+        self.results = results
+
+    def requests(self) -> list[dict[str, Any]]:
+        """The rows of `requests.csv`."""
+        return request_rows(self.results)
+
+
+def simulate(
+    scenario: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> Result:
+    """Simulate a scenario, given as a YAML file or a dict. Bad input raises InputError.
+
+    The keys of `overrides` are dotted, as for `--set`: `replicas`, `workload.rate`, `serve.max-num-seqs`.
+    """
+    return run(load_scenario(scenario, overrides))
+
+
+def run(
+    scenario: Scenario, progress: Progress | None = None, listener: Listener | None = None, spans: bool = True
+) -> Result:
+    """`progress` hears now and then what share is done. Without `spans`, every step is taken by itself."""
+    if scenario.workload is None:
+        raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
+    deployment = deploy(scenario)
+    with _no_cycle_collection():
+        workload = open_workload(scenario.workload, scenario.seed)
+
+        def pulse() -> None:
+            if progress is not None:
+                taken = results.size + sum(engine.unfinished for engine in engines)
+                progress(workload.progress() * results.size / max(taken, 1))
+
+        results = Results(pulse)
+        engines = [_engine(replica, results, deployment, workload, spans) for replica in range(scenario.replicas)]
+        if listener is not None:
+            for engine in engines:
+                engine.listen(listener)
+        serve(workload, engines, RoundRobin(scenario.replicas), pulse)
+        summary = summarise(results, _targets(scenario.slo), workload.knows_prefixes)
+    summary |= _setup(scenario, deployment)
+    summary["notes"] += workload.notes
+    if results.cut_short:
+        summary["notes"].append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")
+    return Result(summary, results)
+
+
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """A run leaves no cycles behind as it goes, and looking for them would take a good part of its time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def _engine(replica: int, results: Results, deployment: Deployment, workload: Workload, spans: bool) -> Engine:
+    settings = deployment.settings
+    if isinstance(settings, VllmSettings):
+        return VllmEngine(replica, results, deployment.cost, settings, spans)
+    return SglangEngine(replica, results, deployment.cost, settings, workload.ignore_eos, spans)
+
+
+def _targets(slo: Slo | None) -> Targets | None:
+    if slo is None:
+        return None
+    return Targets(*(inf if limit is None else float(limit) for limit in (slo.ttft_ms, slo.tpot_ms, slo.e2e_ms)))
+
+
+def _setup(scenario: Scenario, deployment: Deployment) -> dict[str, Any]:
+    command = scenario.serve
+    return {
+        "kv_tokens": deployment.kv_tokens,
+        "gpus": deployment.gpus * scenario.replicas,
+        "unmodelled_flags": command.unmodelled + deployment.unmodelled,
+        "replicas": scenario.replicas,
+        "engine": command.engine,
+        "engine_version": command.version,
+        "serve": command.text,
+        **deployment.facts,
+        "notes": list(deployment.notes),
+    }
