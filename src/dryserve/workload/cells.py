@@ -1,5 +1,6 @@
 """A column's cells as token counts, nanoseconds, names or block ids."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any, Final
 
@@ -11,10 +12,9 @@ from dryserve.workload.limits import MAX_TOKENS
 
 UNIT_NS: Final = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
 _EMPTY: Final = ("", "null", "none", "nan", "na", "n/a", "-")
+_THOUSANDS: Final = re.compile(r"\d{1,3}(?:[,.\s']\d{3}){1,3}")
 _EPOCH: Final = datetime(1970, 1, 1)
 _EPOCH_UTC: Final = datetime(1970, 1, 1, tzinfo=UTC)
-_INTS: Final[Any] = list.__class_getitem__(int)
-_ID_LISTS: Final[Any] = list.__class_getitem__(_INTS)
 # Below this, a float's rounding error is a small fraction of a nanosecond.
 _EXACT_FLOAT_NS: Final = 1e14
 
@@ -26,7 +26,7 @@ def label(value: object) -> str:
 
 
 def _bad(page: Page, at: int, name: str, value: object, expected: str) -> InputError:
-    found = f"is {str(value)[:60]!r}" if label(value) else "is missing"
+    found = f"is {str(value)[:60]!r}" if value is not None and value != "" else "is missing"
     return page.error(at, f"{name} {found}; expected {expected}. Correct the row, or leave it out with workload.where.")
 
 
@@ -35,7 +35,7 @@ def counts(page: Page, name: str, values: list[Any], optional: bool) -> list[int
     try:
         # "1.000" converts to 1, but may be a thousand.
         if not (page.header is not None and "." in "".join(values)):
-            numbers: list[int] = msgspec.convert(values, _INTS, strict=False)
+            numbers: list[int] = msgspec.convert(values, list[int], strict=False)
             if min(numbers) >= 0 and max(numbers) <= MAX_TOKENS:
                 return numbers
     except (msgspec.ValidationError, TypeError):
@@ -44,27 +44,34 @@ def counts(page: Page, name: str, values: list[Any], optional: bool) -> list[int
     for at, value in enumerate(values):
         number = 0 if optional and not label(value) else _count(label(value), page.decimal_comma)
         if not 0 <= number <= MAX_TOKENS:
-            raise _bad(page, at, name, value, f"a whole number of tokens up to {MAX_TOKENS}, with no separators")
+            raise _bad(page, at, name, value, f"a whole number of tokens up to {MAX_TOKENS}")
         numbers.append(number)
     return numbers
 
 
 def _count(text: str, decimal_comma: bool) -> int:
-    whole, _, fraction = (text.replace(",", ".") if decimal_comma else text).partition(".")
-    if not whole.isdecimal() or len(whole) > 18 or fraction.strip("0") or (len(fraction) == 3 and len(whole) <= 3):
+    """The whole number that a cell spells, or -1."""
+    if decimal_comma:
+        text = text.replace(",", ".")
+    if _THOUSANDS.fullmatch(text):
+        # Only a point could also be the start of a fraction.
+        return -1 if "." in text else int("".join(filter(str.isdecimal, text)))
+    try:
+        number = float(text)
+    except ValueError:
         return -1
-    return int(whole)
+    return int(number) if number.is_integer() else -1
 
 
 def id_lists(page: Page, name: str, values: list[Any]) -> list[list[int]]:
     try:
-        lists: list[list[int]] = msgspec.convert(values, _ID_LISTS)
+        lists: list[list[int]] = msgspec.convert(values, list[list[int]])
     except msgspec.ValidationError:
         lists = []
         for at, value in enumerate(values):
             try:
                 ids = msgspec.json.decode(value) if isinstance(value, str) else value
-                lists.append(msgspec.convert(ids, _INTS, strict=False))
+                lists.append(msgspec.convert(ids, list[int], strict=False))
             except (msgspec.DecodeError, RecursionError):
                 raise _bad(page, at, name, value, "a list of whole numbers") from None
     return lists
@@ -149,8 +156,6 @@ def _iso_ns(text: str) -> int:
 
 def _as_iso(text: str) -> str:
     """Other spellings that leave no doubt of day and month: year first, or the month by name."""
-    import re
-
     text = text.strip().upper().removesuffix("UTC").removesuffix("GMT").strip()
     parts = re.fullmatch(r"(.{6,30}?),?[ T:]+(\d\d?):(\d\d)(:\d\d(?:[.,]\d+)?)? ?([AP]M)? ?(Z|[+-][\d:]+)?", text)
     if parts is None:

@@ -20,7 +20,7 @@ _decode = msgspec.json.Decoder(float_hook=str).decode
 
 def plain(name: str) -> str:
     """A column's name, whatever its letter case and word separators."""
-    return "_".join(name.lower().replace("-", " ").replace("_", " ").split())
+    return "".join(name.lower().replace("-", " ").replace("_", " ").split())
 
 
 class Page:
@@ -50,7 +50,8 @@ class Page:
     def column(self, name: str) -> list[Any]:
         """One value for each record, None where it has none. Dots lead into nested records."""
         if self.header is not None:
-            places = [at for at, title in enumerate(self.header) if plain(title) == plain(name)]
+            places = [at for at, title in enumerate(self.header) if title == name]
+            places = places or [at for at, title in enumerate(self.header) if plain(title) == plain(name)]
             if len(places) > 1:
                 raise InputError(f"{self.path}: the header has {len(places)} columns named {name}; rename the others.")
             return [row[places[0]] for row in self.records] if places else [None] * len(self.records)

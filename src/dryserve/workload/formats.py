@@ -19,7 +19,7 @@ class Format(Struct, frozen=True):
 
 
 def _format(name: str, marks: str, unit: str | None, block_size: int = 512, **columns: str) -> Format:
-    return Format(name, tuple(marks.split()), columns, unit, block_size)
+    return Format(name, tuple(map(plain, marks.split())), columns, unit, block_size)
 
 
 _HASHED = {"arrival": "timestamp", "input": "input_length", "output": "output_length", "hash_ids": "hash_ids"}
@@ -77,8 +77,7 @@ _PROGRAMS = (
     ("an AIPerf session trace", "delay input_length"),
     ("an LLMServingSim session trace", "sub_requests"),
     ("an OpenTelemetry trace", "spans"),
-    ("an OpenTelemetry trace", "resourcespans"),
-    ("an OpenTelemetry trace", "resource_spans"),
+    ("an OpenTelemetry trace", "resourceSpans"),
     ("an OpenTelemetry trace", "span_id attributes"),
 )
 
@@ -93,10 +92,11 @@ def recognise(page: Page, spec: WorkloadSpec) -> Format:
         same = known is not None and all(known.columns.get(role) == roles.get(role) for role in ("arrival", "input"))
         return Format(known.name, (), roles, known.unit) if known and same else Format("log", (), roles)
     for kind, marks in _PROGRAMS:
-        if names.issuperset(marks.split()):
+        if names.issuperset(map(plain, marks.split())):
             raise InputError(
                 f"{page.path}: this is {kind}, whose calls depend on one another. That is not supported by this "
-                "version; use a trace with one independent request a row."
+                "version; use a trace with one request a row. If it is your own log, name its input and output token "
+                "counts in workload.columns."
             )
     # A gateway's log may hold the prompt too, beside token counts that are better than any estimate.
     if known is None or ("prompt" in known.columns and _counts_tokens(names)):
@@ -112,7 +112,7 @@ def recognise(page: Page, spec: WorkloadSpec) -> Format:
 
 
 def _counts_tokens(names: set[str]) -> bool:
-    return not names.isdisjoint(("usage", "prompt_tokens", "input_tokens", "output_tokens", "response"))
+    return not names.isdisjoint(map(plain, ("usage", "prompt_tokens", "input_tokens", "output_tokens", "response")))
 
 
 def _listed(page: Page) -> str:

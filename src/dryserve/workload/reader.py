@@ -1,5 +1,6 @@
 """A trace's files as batches of checked columns, in the order of the files."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -163,23 +164,13 @@ class Reader:
         return Batch(inputs, outputs, ids)
 
     def _block_size(self, inputs: list[int], ids: list[list[int]]) -> int:
-        """The size that fits most of the longest prompts, with an id for a short last block or else without."""
-        sample = sorted({(inputs[at], len(blocks)) for at, blocks in enumerate(ids) if blocks and inputs[at]})[-64:]
-        if not sample:
-            return self.format.block_size
+        """The size that fits most of the longest prompts."""
+        sample = sorted({(inputs[at], len(blocks)) for at, blocks in enumerate(ids) if blocks and inputs[at]})[-32:]
         sizes = _POWERS_OF_TWO | {-(-tokens // count) for tokens, count in sample}
         sizes |= {tokens // count or 1 for tokens, count in sample}
-        scores = {
-            size: max(
-                (sum([-(-tokens // size) == count for tokens, count in sample]), True),
-                (sum([tokens // size == count for tokens, count in sample]), False),
-            )
-            for size in sizes
-        }
+        scores = {size: _fit(size, sample) for size in sizes}
         top = max(scores.values())
-        best = sorted([size for size in sizes if scores[size] == top])
-        # A rare size that fits no better than a usual one is more likely an accident of a malformed row.
-        best = [size for size in best if size in _POWERS_OF_TWO] or best
+        best = sorted(size for size in sizes if scores[size] == top)
         if self.format.block_size in best:
             return self.format.block_size
         if len(best) > 1:
@@ -246,10 +237,15 @@ class Reader:
         return unit
 
 
+def _fit(size: int, sample: list[tuple[int, int]]) -> tuple[int, bool, bool]:
+    """How many (tokens, ids) pairs a block size fits. Ties go to a power of two, then to an id for a short block."""
+    with_short = sum(-(-tokens // size) == count for tokens, count in sample)
+    without = sum(tokens // size == count for tokens, count in sample)
+    return max(with_short, without), size in _POWERS_OF_TWO, with_short >= without
+
+
 def _unit_in_name(name: str) -> str | None:
     """The unit that ends a name such as latency_ms, latencyMs or Latency (ms)."""
-    import re
-
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
     return next((unit for unit, known in _UNIT_WORDS.items() if len(words) > 1 and words[-1].lower() in known), None)
 
