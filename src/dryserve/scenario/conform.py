@@ -15,7 +15,7 @@ from dryserve.scenario.secrets import shown_name
 
 # Keys and values of the design that are still to come.
 NOT_BUILT_KEYS = {("prefill",), ("profile",), ("network",), ("search",), ("workload", "agents")}
-NOT_BUILT_VALUES = {
+NOT_BUILT_VALUES: dict[KeyPath, tuple[str, ...]] = {
     ("scheduler",): ("real",),
     ("router",): ("random", "least-loaded", "power-of-two", "sticky", "cache-aware", "dynamo-kv", "llm-d"),
 }
@@ -120,12 +120,14 @@ def _text(text: str, options: list[types.Type], kinds: set[type], path: KeyPath)
         return BOOLEANS.get(text.lower(), str(text))
     if types.StrType in kinds:
         return str(text)
-    if types.FloatType in kinds and text.lower().lstrip(".") in ("inf", "nan"):
+    names = [str(name) for option in options if isinstance(option, types.LiteralType) for name in option.values]
+    if types.FloatType in kinds and text.lower().lstrip(".") in ("inf", "nan") and text not in names:
         return float(text.lstrip("."))
     if kinds - {types.NoneType} == {types.IntType} and re.fullmatch(r"\d{1,3}(,\d{3}){1,6}", text):
         return int(text.replace(",", ""))  # as vLLM logs the size of its pool
-    names = [name for option in options if isinstance(option, types.LiteralType) for name in option.values]
-    return _name(text, [name for name in names if isinstance(name, str)], path) if names else str(text)
+    if types.FloatType in kinds and names and text not in names:
+        raise KeyProblem(path, f"{'.'.join(path)} must be a number or {' or '.join(names)}.")
+    return _name(text, names, path) if names else str(text)
 
 
 def _name(text: str, names: list[str], path: KeyPath) -> str:

@@ -54,9 +54,11 @@ class Launch:
     def _read_list(self, command: Sequence[str]) -> None:
         words: list[str] = []
         for word in command:
-            if words and _is_script_option(words[-1]) and any(_program(other) in _SHELLS for other in words):
+            if words and _is_script_option(words[-1]) and any(_program(other) in _SHELLS for other in words[-5:]):
                 words.append(word)  # the shell expands its script itself
-            elif word.startswith("-") and " " in word.partition("=")[0]:  # a flag and its value in one item
+            elif word.startswith("-") and word.partition(" ")[2][:1] in ("{", "[") and "=" not in word.split()[0]:
+                words += shell.substitute(word, self._scope()).split(" ", 1)
+            elif (word.startswith("-") or not words) and " " in word.partition("=")[0]:  # several words in one item
                 words += [part for statement, _ in shell.statements(word) for part in self._expand(statement)]
             else:
                 words.append(self._counted(shell.substitute(word.replace(shell.UNSET, ""), self._scope())))
@@ -70,6 +72,8 @@ class Launch:
         bare: list[str] = []
         for statement in _commands(script):
             words = self._expand(statement)
+            if self._found and "".join(words[:1]).startswith("--"):
+                raise InputError("flags follow a `;`, `&` or `|`, which ends the command. Move them before it.")
             if words and not self._read_words(words):
                 bare += words
         if not self._found and self._depth == 1:
@@ -97,7 +101,7 @@ class Launch:
         """Reads one command, and says whether it was understood. Whatever precedes the server only wraps it."""
         if not words or words[0] in _ONLY_MENTION:
             return bool(words)
-        if words[0] == "cd" and len(words) == 2:
+        if words[0] == "cd" and len(words) == 2 and not self._found:
             if self.container:
                 self.container.workdir = os.path.join(self.container.workdir, words[1])
             elif shell.UNSET not in words[1] and os.path.isdir(self.host_path(words[1])):
@@ -135,6 +139,8 @@ class Launch:
             return
         if "vllm" in container.image.lower() and not container.entrypoint:  # its entry point is the server
             self._take("vllm", container.command[container.command[:1] == ["serve"] :])
+        elif "sglang" in container.image.lower() and "".join(container.command[:1]).startswith("--"):
+            self._take("sglang", container.command)
         else:
             shell.require_set(container.image, "the image")
             self._take_bare(container.command)
@@ -142,10 +148,12 @@ class Launch:
     def _take_bare(self, words: list[str]) -> None:
         """Arguments with no program before them, as in a compose file whose image supplies it."""
         words = words[words[:1] == ["serve"] :]
-        if words and (words[0].startswith("--") or ("/" in words[0] and "".join(words[1:2]).startswith("-"))):
+        first, second = [*words, "", ""][:2]
+        is_model = "/" in first and not first.endswith((".sh", ".py")) and second.startswith("--")
+        if is_model or first.startswith("--"):
             self._take(None, words)
-        elif words:
-            shell.require_set(words[0], "the program")
+        else:
+            shell.require_set(first, "the program")
 
     def _take(self, engine: EngineName | None, arguments: list[str]) -> None:
         if self._found:

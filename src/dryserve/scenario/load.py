@@ -75,6 +75,8 @@ class _Draft:
 
     def override(self, key: str, value: Any) -> None:
         names = key.split(".")
+        if tuple(map(fold, names[:2])) == ("workload", "where"):  # a column's name may hold dots
+            names = key.split(".", 2)
         path = tuple(map(fold, names))
         if not all(path) or len(path) > MAX_DEPTH:
             raise InputError(f"override {shown_name(key)}: write a key such as replicas or workload.trace.")

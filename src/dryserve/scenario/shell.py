@@ -16,17 +16,20 @@ UNSET = "\0"
 Piece = tuple[str, str]  # the quote around it ("" for none), and its text
 Word = list[Piece]
 
+_SCRIPT_ARGUMENTS = ("$@", "$*", "${@}")
 _EXPANSION = r"\$\{(?:[^{}]|\{[^{}]*\})*\}|\$\((?:[^()]|\([^()]*\))*\)|\$\w+|\$[@*]|`[^`]*`"
+_PLACEHOLDER = r"<\w[\w ./-]*(?<! )>"  # `<your key>` in a command from a manual
 _TOKEN = (
     # YAML folds a continued line into `\ `, so a backslash and blanks between words continue the line too.
-    r"(?P<blank>[^\S\n]+|(?<!\S)\\(?:\s+|$)|\\\s+(?=-)|\\[^\S\n]+\n|\\$|(?<![^\s;&|])#.*|`#[^`]*`)"
+    r"(?P<blank>[^\S\n]+|(?<!\S)\\(?:\s+|$)|\\\s+(?=-)|\\[^\S\n]+\n|\\$|(?<![^\s;&|])#.*|`#[^`]*`"
+    r"|> +(?=--))"  # the prompt that a terminal shows before a continued line
     r"|(?P<joined>\\\n)"
-    r"|(?P<redirect>(?:(?<!\S)\d|&)?(?:>>?&?|<(?![\w-]+>)))"
+    rf"|(?P<redirect>(?!{_PLACEHOLDER})(?:(?<!\S)\d|&)?(?:>>?&?|<))"
     r"|(?P<end>[\n;&|]+)"
     r"|'(?P<single>[^']*)'"
     r'|"(?P<double>(?:[^"\\]|\\[\s\S])*)"'
     r"|\\(?P<escaped>.)"
-    rf"""|(?P<bare>{_EXPANSION}|<[\w-]+>|[^\s'"\\$`;&|<>]+|[$`])"""
+    rf"""|(?P<bare>{_EXPANSION}|{_PLACEHOLDER}|[^\s'"\\$`;&|<>]+|[$`])"""
 )
 
 
@@ -72,6 +75,8 @@ def literal(word: Word) -> str:
 
 def expand(word: Word, variables: Mapping[str, str], split: bool = True) -> list[str]:
     """The arguments that a word becomes: an unquoted variable may give several, or none."""
+    if literal(word) in _SCRIPT_ARGUMENTS and word[0][0] != "'":
+        return []
     fields = [""]
     for index, (quote, text) in enumerate(word):
         if quote == "'":
@@ -108,11 +113,11 @@ def substitute(text: str, variables: Mapping[str, str], escapes: bool = False, d
 
 
 def _value(expansion: str, variables: Mapping[str, str], depth: int) -> str:
-    if expansion in ("$@", "$*", "${@}"):
+    if expansion in _SCRIPT_ARGUMENTS:
         return ""
     # Kubernetes writes a variable as $(NAME).
     parts = re.fullmatch(r"(?s)[$`][{(]?(\w+)(?:(:?)([-=+?])(.*?))?[})`]?", expansion)
-    if parts is None or depth > MAX_DEPTH:
+    if parts is None or (parts[3] and expansion[1] != "{") or depth > MAX_DEPTH:
         return f"{UNSET}{expansion}{UNSET}"
     name, colon, operator, other = parts.groups()
     value = variables.get("PWD" if name == "pwd" else name)
