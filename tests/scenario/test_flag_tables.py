@@ -3,6 +3,7 @@ import pytest
 from dryserve.scenario import effects
 from dryserve.scenario.flags import table
 from dryserve.scenario.parse import parse_command
+from dryserve.scenario.secrets import is_secret
 
 pytestmark = pytest.mark.parametrize("engine", ["vllm", "sglang"])
 
@@ -17,6 +18,11 @@ def test_classes_name_real_flags(engine):
 
 def test_no_flag_has_two_classes(engine):
     assert not [name for name in effects.MODELLED[engine] if effects.has_no_effect(engine, name)]
+
+
+def test_only_credentials_are_hidden(engine):
+    hidden = {flag.name for flag in table(engine).flags.values() if is_secret(flag.name) and flag.kind != "switch"}
+    assert hidden <= {"api_key", "admin_api_key", "hf_token", "ssl_keyfile_password", "watermark_config"}
 
 
 def test_former_spellings_are_gone_from_the_parser(engine):

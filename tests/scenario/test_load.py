@@ -30,6 +30,7 @@ def load(tmp_path):
         + (BASE + "kv_tokens: 10000\nstep_time:\n  base_us: 1000\n").replace("\n", "\r\n"),
         "---\n" + BASE + "KV-Tokens: 10_000\nStep-Time: {Base-US: 1e3}\nrouter: Round_Robin\nslo:\n...\n",
         BASE + "kv_tokens: 10,000\nstep_time: {<<: {base_us: 1}, base_us: '1000'}\n---\n",
+        "```yaml\n" + BASE + "kv_tokens:\N{NO-BREAK SPACE}10000\nstep_time: {base_us: 1000}\n```\n",
         BASE + "kv_tokens: 1e4\nstep_time: {base_us: 01000}",
         '{\n\t"gpu": "h100-sxm", "serve": ["vllm", "serve", "org/m"],\n\t"kv_tokens":1e4,"step_time":{"base_us":1e3}}',
     ],

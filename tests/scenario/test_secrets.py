@@ -30,6 +30,7 @@ def load(tmp_path, text):
         "hf auth login --token SECRET && vllm serve m",
         "sglang serve m --admin-api-key SECRET --ssl-keyfile-password SECRET",
         """sglang serve m --hicache-storage-backend-extra-config "{'password': 'SECRET'}" """,
+        """sglang serve m --watermark-config '{"key_b": "SECRET"}'""",
         "vllm serve m --config c.yaml",
     ],
 )

@@ -76,6 +76,8 @@ def read_mapping(path: str) -> tuple[dict[str, Any], dict[KeyPath, int]]:
 def parse_yaml(text: str, name: str) -> tuple[Any, dict[KeyPath, int]]:
     import yaml
 
+    # What comes along when a scenario is copied from a web page or a chat.
+    text = re.sub(r"(?m)^```.*", "", text.replace("\N{NO-BREAK SPACE}", " "))
     builder = _Builder(yaml.parse(text, Loader=getattr(yaml, "CBaseLoader", yaml.BaseLoader)), text, name)
     try:
         return builder.document(), builder.lines

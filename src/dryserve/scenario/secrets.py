@@ -9,6 +9,7 @@ HIDDEN = "***"
 _SECRET_ENDINGS = (
     *("token", "key", "keys", "keyid", "secret", "secrets", "password", "passwd", "passphrase"),
     *("credential", "credentials", "auth", "authorization", "cookie", "signature", "connectionstring"),
+    "watermarkconfig",  # holds the watermark's keys
 )
 _CREDENTIALS = (
     r"(?<=://)[^/\s]+(?=@)"  # in a URL
@@ -22,7 +23,8 @@ _NAMED_VALUE = (
 
 def is_secret(name: str) -> bool:
     """Whether a flag, variable or JSON key of this name holds a credential."""
-    return name.lower().replace("-", "").replace("_", "").endswith(_SECRET_ENDINGS)
+    name = name.lower().replace("-", "_")
+    return name.replace("_", "").endswith(_SECRET_ENDINGS) and not name.endswith(("_per_token", "_first_token"))
 
 
 def scrub_text(text: str) -> str:
