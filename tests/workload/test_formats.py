@@ -46,6 +46,12 @@ def test_mooncake_names_with_16_token_blocks_need_a_unit(tmp_path):
     assert load(path, time_unit="s")[1].arrival_ns == 1_500_000_000
 
 
+def test_naming_a_formats_own_columns_keeps_its_unit_and_ids(tmp_path):
+    path = write_jsonl(tmp_path, [mooncake(0, 1100, [1, 2, 3]), mooncake(5, 1000, [1, 4])])
+    requests = load(path, columns={"input": "input_length", "output": "output_length"})
+    assert (requests[1].arrival_ns, hits(requests)) == (5_000_000, [0, 512])
+
+
 def test_bailian_is_in_seconds_and_its_ids_are_chained(tmp_path):
     records = [mooncake(1.0, 48, [1, 2, 3]), mooncake(3.5, 48, [9, 2, 3]), mooncake(4.0, 48, [1, 2, 9])]
     requests = load(write_jsonl(tmp_path, [{"chat_id": n, "parent_chat_id": -1} | r for n, r in enumerate(records)]))
@@ -111,6 +117,11 @@ def test_autobench_text(tmp_path):
     requests = load(write_jsonl(tmp_path, records), rate=1)
     assert [request.input_tokens for request in requests] == [50, 35, 100, 100]
     assert hits(requests) == [0, 32, 0, 100]
+
+
+def test_a_log_that_holds_prompts_is_not_taken_for_autobench(tmp_path):
+    with pytest.raises(InputError, match=r"workload\.columns"):
+        opened(write_jsonl(tmp_path, [{"timestamp": 1, "prompt": "Hello", "tokens_in": 9, "tokens_out": 5}]))
 
 
 def test_sharegpt_gives_each_first_exchange(tmp_path):

@@ -57,6 +57,7 @@ def test_parquet_keeps_nanoseconds_durations_and_nesting(tmp_path, zone):
         {
             "done": [datetime(2025, 1, 1), datetime(2025, 1, 1, 0, 0, 2)],
             "took": [timedelta(seconds=1), timedelta(seconds=1.5)],
+            "prompt": ["never", "read"],
             "usage": [{"in": 1200, "out": 6}, {"in": 7, "out": 8}],
         }
     )

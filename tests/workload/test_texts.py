@@ -14,7 +14,7 @@ def test_prompts_share_exactly_their_equal_leading_blocks(prompts):
     tree, made = BlockTree(4), []
     for ids, extra in prompts:
         length = 4 * len(ids) + extra
-        tokens = [block for block in ids for _ in range(4)][:length] + [object()]
+        tokens = [*[block for block in ids for _ in range(4)][:length], object()]
         made.append((Request(0, 0, tree.text(list(ids), length), length, 5, 5), tokens))
     for (a, a_tokens), (b, b_tokens) in combinations(made, 2):
         assert in_common(a, b) == next(at for at, token in enumerate(a_tokens) if token != b_tokens[at])

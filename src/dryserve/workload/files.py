@@ -105,13 +105,14 @@ def _is_data(name: str) -> bool:
     return not name.startswith((".", "_", "readme", "license")) and not name.endswith((".md", ".yaml", ".yml"))
 
 
-def read_pages(path: str) -> Generator[Page, None, None]:
+def read_pages(path: str, needed: list[str] | None) -> Generator[Page, None, None]:
+    """Columns that are not `needed` may come back empty."""
     try:
         with open(path, "rb") as file:
             if file.peek(2).startswith(b"\x1f\x8b"):
                 yield from _gzip_pages(path, file)
             elif file.peek(4).startswith(b"PAR1"):
-                yield from _parquet_pages(path, path)
+                yield from _parquet_pages(path, path, needed)
             else:
                 yield from _pages(path, file)
     except OSError as error:
@@ -136,7 +137,7 @@ def _pages(path: str, file: BufferedIOBase) -> Iterator[Page]:
     file.seek(len(_BOM) if head.startswith(_BOM) else 0)
     head = head.removeprefix(_BOM).lstrip()
     if head.startswith(b"PAR1"):
-        return _parquet_pages(path, _whole(path, file))
+        return _parquet_pages(path, _whole(path, file), None)
     if b"\0" in head:
         raise InputError(f"{path}: not UTF-8 text. Save it as CSV or JSONL in UTF-8, or as Parquet.")
     if head.startswith(b"[") or (head.startswith(b"{") and _opens_document(head)):
@@ -270,11 +271,15 @@ def _regular(page: Page, header: list[str]) -> Page:
     return page
 
 
-def _parquet_pages(path: str, source: str | bytearray) -> Iterator[Page]:
+def _parquet_pages(path: str, source: str | bytearray, needed: list[str] | None) -> Iterator[Page]:
     import polars as pl
 
     try:
         table = pl.scan_parquet(source if isinstance(source, str) else bytes(source), glob=False)
+        if needed is not None:
+            tops = {plain(name.split(".")[0]) for name in needed}
+            unused = [name for name in table.collect_schema() if plain(name.split(".")[0]) not in tops]
+            table = table.with_columns(pl.lit(None).alias(name) for name in unused)
         # Python's dates and durations end at microseconds, so both go on as text.
         table = table.with_columns(
             pl.selectors.datetime().dt.convert_time_zone("UTC").dt.to_string("%FT%T%.9f"),

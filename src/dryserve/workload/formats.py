@@ -87,17 +87,16 @@ def recognise(page: Page, spec: WorkloadSpec) -> Format:
     names = {plain(name) for name in page.names()}
     roles = spec.roles()
     known = next((known for known in _FORMATS if names.issuperset(known.marks)), None)
+    program = next((kind for kind, marks in _PROGRAMS if names.issuperset(map(plain, marks.split()))), None)
     if "input" in roles and "output" in roles:
-        # Naming a published format's own columns does not change their unit.
-        same = known is not None and all(known.columns.get(role) == roles.get(role) for role in ("arrival", "input"))
-        return Format(known.name, (), roles, known.unit) if known and same else Format("log", (), roles)
-    for kind, marks in _PROGRAMS:
-        if names.issuperset(map(plain, marks.split())):
-            raise InputError(
-                f"{page.path}: this is {kind}, whose calls depend on one another. That is not supported by this "
-                "version; use a trace with one request a row. If it is your own log, name its input and output token "
-                "counts in workload.columns."
-            )
+        # Naming a published format's own columns leaves it that format.
+        if program or known is None or plain(known.columns.get("input", "")) != plain(roles["input"]):
+            return Format("log", (), roles)
+    elif program:
+        raise InputError(
+            f"{page.path}: this is {program}, whose calls depend on one another. That is not supported by this "
+            "version. If it is your own log, with one request a row, name its token counts in workload.columns."
+        )
     # A gateway's log may hold the prompt too, beside token counts that are better than any estimate.
     if known is None or ("prompt" in known.columns and _counts_tokens(names)):
         raise InputError(
@@ -111,8 +110,20 @@ def recognise(page: Page, spec: WorkloadSpec) -> Format:
     return Format(known.name, (), columns | roles, None if retimed else known.unit, known.block_size)
 
 
+def needed(spec: WorkloadSpec) -> list[str] | None:
+    """The columns that a log may be read for, or None if any may be. They leave out the bulk of most logs: text."""
+    roles = spec.roles()
+    if "input" not in roles or "output" not in roles:
+        return None
+    published = [name for known in _FORMATS if "input" in known.columns for name in known.columns.values()]
+    return [*roles.values(), *(spec.where or ()), str(spec.max_tokens), *published]
+
+
 def _counts_tokens(names: set[str]) -> bool:
-    return not names.isdisjoint(map(plain, ("usage", "prompt_tokens", "input_tokens", "output_tokens", "response")))
+    if not names.isdisjoint(map(plain, ("prompt_len", "output_len"))):
+        return False
+    others = names.difference(map(plain, ("max_tokens", "max_completion_tokens", "completion_tokens")))
+    return any("token" in name or name in ("usage", "response") for name in others)
 
 
 def _listed(page: Page) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from dryserve.errors import InputError
 from dryserve.workload import cells
 from dryserve.workload.files import Page, plain, read_pages, trace_files
-from dryserve.workload.formats import MOONCAKE, Format, no_such_column, recognise
+from dryserve.workload.formats import MOONCAKE, Format, needed, no_such_column, recognise
 from dryserve.workload.spec import WorkloadSpec
 
 _UNIT_WORDS = {
@@ -53,7 +53,7 @@ class Reader:
         left = self.spec.limit
         self.dropped = 0
         for path in self.files:
-            with closing(read_pages(path)) as pages:
+            with closing(read_pages(path, needed(self.spec))) as pages:
                 for page in self._selected(pages):
                     if left is not None and left < len(page.records) and "conversation" not in self.format.columns:
                         page.keep(range(left))
