@@ -129,6 +129,7 @@ def test_rope_scaling(kind, length):
         ({"num_experts": 4}, "num_experts_per_tok"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*--quantization"),
         ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, "config.json"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:(?:.|.|.)*[!?]"]}}, "timed out"),
         ({"quantization_config": "fp8"}, "config.json"),
     ],
 )

@@ -1,6 +1,5 @@
 """From a Hugging Face `config.json` to a Model."""
 
-import re
 from collections import Counter
 from functools import cache
 from typing import Annotated, Any
@@ -113,9 +112,10 @@ def describe_model(
         text = _text_config(name, outer, config | inner)
         given = config.get("quantization_config") or inner.get("quantization_config")
         quantized = read_quantization(msgspec.convert(given or {}, dict[str, Any]), quantization, name)
-    except (msgspec.ValidationError, re.error) as error:
+        activations = resolve_dtype(dtype, text.dtype or text.torch_dtype)
+        groups = _groups(text, quantized, activations)
+    except msgspec.ValidationError as error:
         raise InputError(f"{name}: config.json: {explain(error)}. Use the checkpoint's own file.") from None
-    activations = resolve_dtype(dtype, text.dtype or text.torch_dtype)
     return Model(
         name=name,
         family=text.model_type,
@@ -123,7 +123,7 @@ def describe_model(
         vocab=text.vocab_size,
         max_length=_max_length(text),
         tied_embeddings=text.tie_word_embeddings,
-        groups=_groups(text, quantized, activations),
+        groups=groups,
         dtype=activations,
         kv_dtype=resolve_kv_dtype(kv_dtype, quantized.kv_dtype or activations),
         vision=_vision_tower(outer.vision_config) if outer.vision_config else None,

@@ -1,6 +1,5 @@
 """Which modules a checkpoint quantises, and to what."""
 
-import re
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -72,7 +71,7 @@ class Modules:
     """A set of modules, given as names, parts of names, globs or `re:` patterns."""
 
     def __init__(self, patterns: list[str]) -> None:
-        self._expressions = [re.compile(pattern[3:]) for pattern in patterns if pattern.startswith("re:")]
+        self._expressions = [pattern[3:] for pattern in patterns if pattern.startswith("re:")]
         # Checkpoints list thousands of names. Those of one layer are kept apart, without its number.
         self._by_layer: dict[int | None, set[str]] = {None: set()}
         for pattern in patterns:
@@ -91,8 +90,17 @@ class Modules:
         return (
             any(_matches(module, pattern) for pattern in self._by_layer.get(layer, ()))
             or any(_matches(name, pattern) for pattern in self._by_layer[None])
-            or any(expression.match(root + name) for expression in self._expressions for root in roots)
+            or any(_matches_expression(root + name, expression) for expression in self._expressions for root in roots)
         )
+
+
+def _matches_expression(name: str, expression: str) -> bool:
+    import regex  # unlike `re`, it can give up on a pattern that backtracks for ever
+
+    try:
+        return regex.match(expression, name, timeout=1) is not None
+    except (regex.error, TimeoutError) as error:
+        raise msgspec.ValidationError(f"the module pattern {expression[:60]!r} is unusable ({error})") from None
 
 
 def _matches(name: str, pattern: str) -> bool:
