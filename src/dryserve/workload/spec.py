@@ -19,6 +19,10 @@ _SYNTHETIC_KEYS = ("requests", "input_tokens", "output_tokens")
 _TRACE_KEYS = ("block_size", "speedup", "limit", "columns", "time_unit", "where")
 
 
+def _role(name: str) -> str | None:
+    return _ROLE_NAMES.get(name.lower().replace("-", "_"))
+
+
 class Spread(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Lengths that are uniform from `min` to `max`, or log-normal around `median`."""
 
@@ -82,15 +86,15 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def roles(self) -> dict[str, str]:
         """`columns` as role -> column, whichever way round it was written."""
         pairs = list((self.columns or {}).items())
-        if any(role not in _ROLE_NAMES for role, _ in pairs) and all(role in _ROLE_NAMES for _, role in pairs):
+        if not all(_role(name) for name, _ in pairs) and all(_role(name) for _, name in pairs):
             pairs = [(role, column) for column, role in pairs]
         roles: dict[str, str] = {}
         for name, column in pairs:
-            if name not in _ROLE_NAMES:
+            if (role := _role(name)) is None:
                 raise ValueError(f"columns has no key {name}; it takes {', '.join(ROLES)}.{did_you_mean(name, ROLES)}")
-            if _ROLE_NAMES[name] in roles:
-                raise ValueError(f"columns names {_ROLE_NAMES[name]} twice")
-            roles[_ROLE_NAMES[name]] = column
+            if role in roles:
+                raise ValueError(f"columns names {role} twice")
+            roles[role] = column
         return roles
 
     def _given(self, keys: tuple[str, ...]) -> list[str]:
