@@ -4,7 +4,7 @@ from typing import Final
 
 from mypy_extensions import i64
 
-_LONGEST: Final = 4096  # keeps a span's duration within 64 bits
+_LONGEST: Final = 2048  # keeps a span's duration within 64 bits
 
 
 class Span:
