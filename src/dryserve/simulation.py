@@ -1,9 +1,7 @@
 """Builds the parts from a scenario, and runs them."""
 
-import gc
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
@@ -18,6 +16,7 @@ from dryserve.errors import InputError
 from dryserve.metrics.results import Results
 from dryserve.metrics.rows import request_rows
 from dryserve.metrics.summary import Targets, summarise
+from dryserve.runtime import hot_section
 from dryserve.scenario.load import load_scenario
 from dryserve.scenario.schema import Scenario, Slo
 from dryserve.workload.open import open_workload
@@ -55,13 +54,13 @@ def run(
     if scenario.workload is None:
         raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
     deployment = deploy(scenario)
-    with _no_cycle_collection():
+    with hot_section():
         workload = open_workload(scenario.workload, scenario.seed)
 
         def pulse() -> None:
             if progress is not None:
                 taken = results.size + sum(engine.unfinished for engine in engines)
-                progress(workload.progress() * results.size / max(taken, 1))
+                progress(workload.progress() * int(results.size) / max(int(taken), 1))
 
         results = Results(pulse)
         engines = [_engine(replica, results, deployment, workload, spans) for replica in range(scenario.replicas)]
@@ -75,18 +74,6 @@ def run(
     if results.cut_short:
         summary["notes"].append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")
     return Result(summary, results)
-
-
-@contextmanager
-def _no_cycle_collection() -> Iterator[None]:
-    """A run leaves no cycles behind as it goes, and looking for them would take a good part of its time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _engine(replica: int, results: Results, deployment: Deployment, workload: Workload, spans: bool) -> Engine:
