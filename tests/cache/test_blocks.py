@@ -4,9 +4,9 @@ from random import Random
 
 from hypothesis import given
 from hypothesis import strategies as st
+from rig import calls
 
 from dryserve.cache.blocks import BlockPool, BlockTable
-from rig import calls
 
 SIZE = 4
 

@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rig import Rig, any_settings, calls, step_times
 
 from dryserve.engines.vllm.settings import VllmSettings
-from rig import Rig, any_settings, calls, step_times
 
 cases = given(any_settings, calls(), step_times, st.booleans())
 

@@ -1,9 +1,9 @@
 """Cases small enough to check by hand. Steps take 1 ms. A row is (request, new, context)."""
 
 import pytest
+from rig import Rig, call, sglang
 
 from dryserve.workload.request import Run
-from rig import Rig, call, sglang
 
 
 def plain(**settings):

@@ -1,9 +1,9 @@
 """Cases small enough to check by hand. Steps take 1 ms, and blocks hold 4 tokens. A row is (request, new, context)."""
 
 import pytest
+from rig import Rig, call, vllm
 
 from dryserve.workload.request import Run
-from rig import Rig, call, vllm
 
 
 def test_decodes_and_chunks_share_the_budget():

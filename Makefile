@@ -1,0 +1,42 @@
+# .venv runs the sources interpreted, for development. .venv-compiled holds a wheel built from them.
+PYTHON ?= python3
+DEV := .venv/bin
+COMPILED := .venv-compiled/bin
+SOURCES := $(shell find src/dryserve -name '*.py' -o -name '*.json')
+
+.PHONY: demo test lint test-interpreted test-compiled compiled clean
+
+demo: compiled
+	$(COMPILED)/dryserve run examples/chat.yaml
+
+test: lint test-interpreted test-compiled
+
+lint: .venv/ready
+	$(DEV)/ruff check .
+	$(DEV)/ruff format --check .
+	$(DEV)/mypy
+	$(DEV)/lint-imports
+
+test-interpreted: .venv/ready
+	$(DEV)/pytest -q -n auto
+
+test-compiled: compiled
+	$(COMPILED)/pip install -q pytest pytest-xdist hypothesis numpy
+	$(COMPILED)/dryserve --version | grep compiled
+	$(COMPILED)/pytest -q -n auto
+
+compiled: .venv-compiled/ready
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(DEV)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv-compiled/ready: pyproject.toml setup.py $(SOURCES)
+	$(PYTHON) -m venv .venv-compiled
+	rm -rf build
+	$(COMPILED)/pip install -q .
+	touch $@
+
+clean:
+	rm -rf .venv .venv-compiled build dist src/*.egg-info
