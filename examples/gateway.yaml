@@ -1,5 +1,6 @@
 # A gateway's own log, and a command as it stands in a deployment script.
 gpu: l40s
+replicas: 3
 serve: |
   docker run --gpus all -p 8000:8000 -e HF_TOKEN=$HF_TOKEN vllm/vllm-openai:v0.33.0 \
     --model Qwen/Qwen3-8B --max-model-len 32k --kv-cache-dtype fp8
