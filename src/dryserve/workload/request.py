@@ -51,6 +51,10 @@ class Request:
         self.input_tokens = input_tokens
         self.output_tokens = output_tokens
         self.max_tokens = max_tokens
+        self.priority: i64 = 0  # as the client sends it; the engine decides which way it counts
+        self.routing_key = ""
+        self.patience_ns: i64 = 0  # how long after sending it the client leaves; 0 if it never does
+        self.cancels = False  # whether it then leaves by choice, and not for a timeout
         text.answers += 1
 
 

@@ -1,0 +1,1 @@
+"""The unmodified schedulers, each in a process of its own."""

@@ -1,0 +1,67 @@
+"""Imports an engine once, and forks a replica for each connection that it is handed.
+
+The driver is the module `<engine>_driver`. Its `prepare()` runs before the first fork, and `serve(setup, link)` in each
+replica until the link raises EOFError. The working directory is the run's scratch folder.
+"""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import traceback
+from importlib import import_module
+from multiprocessing.connection import Connection
+from types import ModuleType
+
+from msgspec import json
+
+from .link import Link, UnsupportedError
+from .protocol import Failure, Setup
+
+
+def main(engine: str, control: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for a replica
+    problem = driver = None
+    try:
+        driver = import_module(f"{__package__}.{engine}_driver")
+        driver.prepare()
+    except Exception as error:
+        problem = _describe(error)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if os.fork() == 0:
+            control.close()
+            _replica(driver, problem, Connection(descriptors[0]))
+        os.close(descriptors[0])
+    # The simulation has gone, perhaps without a chance to clean up.
+    shutil.rmtree(os.getcwd(), ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _replica(driver: ModuleType | None, problem: str | None, connection: Connection) -> None:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        tempfile.tempdir = tempfile.mkdtemp(dir=os.getcwd())
+        setup = json.decode(connection.recv_bytes(), type=Setup)
+        if driver is not None and problem is None:
+            try:
+                driver.serve(setup, Link(connection))
+            except (EOFError, ConnectionError):
+                return
+            except Exception as error:
+                problem = _describe(error)
+        connection.send_bytes(json.encode(Failure(problem or "its loop ended")))
+    finally:
+        os._exit(0)  # the engines' own shutdown code expects a GPU
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, UnsupportedError):
+        return str(error)
+    traceback.print_exc()
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error} (in {os.path.basename(place.filename)}, line {place.lineno})"
+
+
+main(sys.argv[1], socket.socket(fileno=int(sys.argv[2])))

@@ -1,0 +1,82 @@
+"""The messages between the simulation and a replica's process. Times are picoseconds, and ids the requests' indices."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class Setup(Struct):
+    """The first message to a replica."""
+
+    model: str  # a folder with the config.json of a small stand-in that has the real model's context length
+    flags: dict[str, Any]  # those of the user's flags that steer the scheduler, under the engine's attribute names
+    device: str  # the card's name and memory, from which the engine derives its defaults
+    memory_mib: int
+    pages: int  # the pool, in the engine's blocks or pages; for vLLM with the null block
+    page_size: int
+    ignore_eos: bool
+    seed: int
+
+
+class Call(Struct, array_like=True, tag="call"):
+    """Token ids lie above any vocabulary and fit in 31 bits. Equal texts have equal ids."""
+
+    id: int
+    arrived_at: int
+    prompt: list[tuple[int, int]]  # ranges of token ids, each as (start, stop)
+    answer: int  # the id of the first token to generate; the others follow it
+    length: int  # if this is below `max_tokens`, the answer's last token stops it as EOS would
+    max_tokens: int
+    priority: int
+    routing_key: str
+
+    def prompt_ids(self) -> list[int]:
+        ids: list[int] = []
+        for start, stop in self.prompt:
+            ids += range(start, stop)
+        return ids
+
+
+class Cancel(Struct, array_like=True, tag="cancel"):
+    id: int
+
+
+class Go(Struct, array_like=True):
+    """The answer to Parked: nothing else arrives before `until`."""
+
+    now: int
+    until: int
+    messages: list[Call | Cancel]
+
+
+class Tokens(Struct, array_like=True, tag="tokens"):
+    at: int
+    ids: list[int]
+    totals: list[int]  # each request's tokens so far
+
+
+class End(Struct, array_like=True, tag="end"):
+    at: int
+    id: int
+    status: str
+    preemptions: int
+
+
+class Launch(Struct, array_like=True, tag="launch"):
+    """Answered with (when the host is done with it, when its result is ready)."""
+
+    now: int
+    events: list[Tokens | End]
+    rows: list[int]  # id, new tokens and context with them, for each request in turn
+
+
+class Parked(Struct, array_like=True, tag="parked"):
+    """The scheduler is about to read its input, and cannot know yet what has arrived."""
+
+    now: int
+    events: list[Tokens | End]
+    idle: bool
+
+
+class Failure(Struct, array_like=True, tag="failure"):
+    message: str
