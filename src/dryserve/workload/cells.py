@@ -8,7 +8,7 @@ import msgspec
 
 from dryserve.errors import InputError
 from dryserve.workload.files import Page
-from dryserve.workload.limits import MAX_TOKENS
+from dryserve.workload.limits import MAX_PRIORITY, MAX_SPAN_NS, MAX_TOKENS, MAX_YEARS
 
 UNIT_NS: Final = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
 _EMPTY: Final = ("", "null", "none", "nan", "na", "n/a", "-")
@@ -47,6 +47,28 @@ def counts(page: Page, name: str, values: list[Any], optional: bool) -> list[int
             raise _bad(page, at, name, value, f"a whole number of tokens up to {MAX_TOKENS}")
         numbers.append(number)
     return numbers
+
+
+def priorities(page: Page, name: str, values: list[Any]) -> list[int]:
+    """An empty cell is 0."""
+    numbers: list[int] = []
+    for value in values:
+        text = label(value) or "0"
+        size = _count(text.removeprefix("-"), page.decimal_comma)
+        if not 0 <= size <= MAX_PRIORITY:
+            raise _bad(page, len(numbers), name, value, "a whole number of at most 15 digits")
+        numbers.append(-size if text.startswith("-") else size)
+    return numbers
+
+
+def timeouts_ns(page: Page, name: str, values: list[Any], unit: str) -> list[int]:
+    """A number is in `unit` unless it carries its own. An empty cell is 0, which means no timeout."""
+    texts = [label(value) or "0" for value in values]
+    times = suffixed_ns(page, name, [text + unit if is_number(text) else text for text in texts])
+    for at, time in enumerate(times):
+        if not 0 <= time <= MAX_SPAN_NS:
+            raise _bad(page, at, name, values[at], f"a duration from 0 to {MAX_YEARS} years")
+    return times
 
 
 def _count(text: str, decimal_comma: bool) -> int:

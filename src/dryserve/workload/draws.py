@@ -1,4 +1,4 @@
-"""Seeded lengths and arrival times. Each purpose has its own stream, so one setting never shifts another's draws."""
+"""Seeded lengths, times and clients. Each purpose has its own stream, so one setting never shifts another's draws."""
 
 from collections.abc import Callable
 from math import cos, exp, log, sqrt, tau
@@ -8,7 +8,8 @@ from mypy_extensions import i64
 
 from dryserve.errors import InputError
 from dryserve.workload.limits import MAX_SPAN_NS, MAX_TOKENS, MAX_YEARS
-from dryserve.workload.spec import Spread, WorkloadSpec
+from dryserve.workload.request import Request
+from dryserve.workload.spec import Priorities, Spread, WorkloadSpec
 
 
 def stream(seed: int, purpose: str) -> Random:
@@ -33,6 +34,42 @@ class Lengths:
         if self.choices == 1:
             return self.least
         return self.least + i64(self.uniform() * float(self.choices))
+
+
+class Clients:
+    """The priorities that clients send, and when they leave."""
+
+    def __init__(self, spec: WorkloadSpec, seed: int) -> None:
+        priority, cancel = spec.priority, spec.cancel
+        self.prioritises = priority is not None
+        self.lowest: i64 = priority.min if isinstance(priority, Priorities) else priority or 0
+        self.levels: i64 = priority.max - priority.min + 1 if isinstance(priority, Priorities) else 1
+        self.timeout_ns: i64 = 0 if spec.timeout_s is None else max(1, round(spec.timeout_s * 1e9))
+        self.share = 0.0 if cancel is None else float(cancel.share)
+        self.within_ns = 0.0 if cancel is None else float(cancel.within_s) * 1e9
+        self.priorities: Callable[[], float] = stream(seed, "priorities").random
+        self.cancels: Callable[[], float] = stream(seed, "cancels").random
+
+    def apply(self, requests: list[Request]) -> None:
+        if self.prioritises:
+            for request in requests:
+                request.priority = self.lowest + i64(self.priorities() * float(self.levels))
+        if self.timeout_ns > 0:
+            for request in requests:
+                _leave(request, self.timeout_ns, False)
+        if self.share > 0.0:
+            for request in requests:
+                # Both are always drawn, so that a larger share only adds clients to those that cancel.
+                chance = self.cancels()
+                after_ns = i64(self.cancels() * self.within_ns) + 1
+                if chance < self.share:
+                    _leave(request, after_ns, True)
+
+
+def _leave(request: Request, after_ns: i64, cancels: bool) -> None:
+    if request.patience_ns == 0 or after_ns < request.patience_ns:
+        request.patience_ns = after_ns
+        request.cancels = cancels
 
 
 class Arrivals:

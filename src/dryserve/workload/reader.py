@@ -31,6 +31,9 @@ class Batch:
         self.cached: list[int] = []
         self.caps: list[int] = []
         self.sessions: list[str] = []
+        self.keys: list[str] = []
+        self.priorities: list[int] = []
+        self.timeouts: list[int] = []
 
 
 class Reader:
@@ -146,7 +149,17 @@ class Reader:
                     raise page.error(at, f"{problem}, which must count the whole prompt, cached tokens included.")
         if isinstance(self.spec.max_tokens, str):
             batch.caps = cells.counts(page, self.spec.max_tokens, page.column(self.spec.max_tokens), True)
+        self._add_clients(page, batch)
         return batch
+
+    def _add_clients(self, page: Page, batch: Batch) -> None:
+        columns = self.format.columns
+        if name := columns.get("routing_key", "routing_key" if "prompt" in columns else None):
+            batch.keys = [cells.label(value) for value in page.column(name)]
+        if name := columns.get("priority"):
+            batch.priorities = cells.priorities(page, name, page.column(name))
+        if name := columns.get("timeout"):
+            batch.timeouts = cells.timeouts_ns(page, name, page.column(name), _unit_in_name(name) or "s")
 
     def _counted(self, page: Page) -> Batch:
         columns = self.format.columns

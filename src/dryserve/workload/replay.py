@@ -8,7 +8,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from dryserve.errors import InputError
-from dryserve.workload.draws import Arrivals
+from dryserve.workload.draws import Arrivals, Clients
 from dryserve.workload.limits import BATCH, MAX_SPAN_NS, MAX_YEARS
 from dryserve.workload.reader import Batch, Reader
 from dryserve.workload.request import Request, Workload
@@ -69,6 +69,7 @@ class Replay(Workload):
         self.tree = BlockTree(reader.block_size)
         self.history = History(PrefixGroups(spec.shared_prefix, seed), has_cached)
         self.arrivals = Arrivals(spec, self.count, seed)
+        self.clients = Clients(spec, seed)
         self.ordered = survey.ordered
         # From the last batch to the first, the earliest time in it or in any later one.
         self.floors: list[int] = list(accumulate(reversed(survey.earliest), min))
@@ -83,6 +84,7 @@ class Replay(Workload):
 
     def take(self) -> list[Request]:
         requests = self._take_ordered() if self.ordered else self._take_sorted()
+        self.clients.apply(requests)
         self.taken += len(requests)
         return requests
 
@@ -126,13 +128,21 @@ class Replay(Workload):
         cap: i64 = batch.caps[at] if batch.caps else self.cap
         cap = cap or answer
         answer = min(answer, cap)
+        key = batch.keys[at] if batch.keys else ""
         if batch.ids:
             text = self.tree.text(batch.ids[at], prompt)
         else:
             session = batch.sessions[at] if batch.sessions else ""
             text = self.history.text(session, batch.cached[at] if batch.cached else 0, prompt, answer)
+            key = key or session or self.history.groups.key
         arrival_ns = i64(self._since_start(batch.times[at])) if batch.times else self.arrivals.draw()
-        return Request(index, arrival_ns, text, prompt, answer, cap)
+        request = Request(index, arrival_ns, text, prompt, answer, cap)
+        request.routing_key = key
+        if batch.priorities:
+            request.priority = batch.priorities[at]
+        if batch.timeouts:
+            request.patience_ns = batch.timeouts[at]
+        return request
 
     def _since_start(self, time_ns: int) -> int:
         since = time_ns - self.origin

@@ -6,14 +6,17 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from dryserve.errors import did_you_mean
-from dryserve.workload.limits import MAX_REQUESTS, MAX_TOKENS
+from dryserve.workload.limits import MAX_PRIORITY, MAX_REQUESTS, MAX_SPAN_NS, MAX_TOKENS
 
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Count = Annotated[int, Meta(ge=1, le=MAX_REQUESTS)]
 Positive = Annotated[float, Meta(gt=0)]
+Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_SPAN_NS / 1e9)]
 Wanted = str | bool | int | float | None
 
-ROLES = ("arrival", "end", "duration", "input", "output", "cached", "session", "class", "hash_ids")
+_CLIENT_ROLES = ("priority", "routing_key", "timeout")
+ROLES = ("arrival", "end", "duration", "input", "output", "cached", "session", "class", "hash_ids", *_CLIENT_ROLES)
 _ROLE_NAMES = {role: role for role in ROLES} | {f"{role}_tokens": role for role in ("input", "output", "cached")}
 _SYNTHETIC_KEYS = ("requests", "input_tokens", "output_tokens")
 _TRACE_KEYS = ("block_size", "speedup", "limit", "columns", "time_unit", "where")
@@ -44,6 +47,22 @@ class SharedPrefix(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     tokens: Tokens
 
 
+class Priorities(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Uniform from `min` to `max`."""
+
+    min: Priority
+    max: Priority
+
+    def __post_init__(self) -> None:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+
+
+class Cancel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    share: Annotated[float, Meta(ge=0, le=1)]
+    within_s: Seconds
+
+
 class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     trace: str | None = None
     block_size: Tokens | None = None
@@ -64,6 +83,9 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     concurrency: Count | None = None
     max_tokens: Tokens | str | None = None
     ignore_eos: bool | None = None
+    priority: Priority | Priorities | None = None
+    timeout_s: Seconds | None = None
+    cancel: Cancel | None = None
 
     def __post_init__(self) -> None:
         if self.trace is None:
@@ -122,5 +144,7 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         if self.replaces_times and (stray := self._given(("speedup", "time_unit"))):
             raise ValueError(f"{stray[0]} has no effect when rate or concurrency replaces the trace's times")
         roles = self.roles()
+        if "priority" in roles and self.priority is not None:
+            raise ValueError("give priority or columns.priority, not both")
         if ("end" in roles) != ("duration" in roles) or ("end" in roles and "arrival" in roles):
             raise ValueError("columns takes either arrival, or both end and duration")

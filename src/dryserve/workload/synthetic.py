@@ -2,7 +2,7 @@
 
 from mypy_extensions import i64
 
-from dryserve.workload.draws import Arrivals, Lengths, stream
+from dryserve.workload.draws import Arrivals, Clients, Lengths, stream
 from dryserve.workload.limits import BATCH
 from dryserve.workload.request import Request, Workload
 from dryserve.workload.spec import WorkloadSpec
@@ -20,6 +20,7 @@ class Synthetic(Workload):
         self.outputs = Lengths(spec.output_tokens, stream(seed, "outputs"))
         self.arrivals = Arrivals(spec, self.count, seed)
         self.groups = PrefixGroups(spec.shared_prefix, seed)
+        self.clients = Clients(spec, seed)
 
     def take(self) -> list[Request]:
         requests: list[Request] = []
@@ -29,7 +30,10 @@ class Synthetic(Workload):
             answer = self.outputs.draw()
             cap = self.cap or answer
             text = self.groups.text(prompt)
-            requests.append(Request(index, self.arrivals.draw(), text, prompt, min(answer, cap), cap))
+            request = Request(index, self.arrivals.draw(), text, prompt, min(answer, cap), cap)
+            request.routing_key = self.groups.key
+            requests.append(request)
+        self.clients.apply(requests)
         self.taken = stop
         return requests
 

@@ -27,15 +27,16 @@ class PrefixGroups:
         self.groups: i64 = 0 if prefix is None else prefix.groups
         self.tokens: i64 = 0 if prefix is None else prefix.tokens
         self.uniform: Callable[[], float] = stream(seed, "groups").random
-        self.prefixes: dict[int, Run] = {}
+        self.prefixes: dict[int, tuple[Run, str]] = {}
+        self.key = ""  # the routing key of the group drawn last
 
     def text(self, input_tokens: i64) -> Run:
         if self.groups == 0:
             return Run()
         group = int(self.uniform() * float(self.groups))
-        prefix = self.prefixes.get(group)
-        if prefix is None:
-            prefix = self.prefixes[group] = Run()
+        if group not in self.prefixes:
+            self.prefixes[group] = (Run(), f"prefix-{group}")
+        prefix, self.key = self.prefixes[group]
         return branch(prefix, min(self.tokens, input_tokens))
 
 
