@@ -2,9 +2,9 @@ from collections import Counter
 
 import msgspec
 import pytest
+from workload.support import load, rows, write, write_jsonl
 
 from dryserve.errors import InputError
-from workload.support import load, rows, write, write_jsonl
 
 SYNTHETIC = {"requests": 3000, "input_tokens": {"min": 9, "max": 99}, "output_tokens": 5, "rate": 7}
 LOG = {"columns": {"input": "in", "output": "out"}, "rate": 1}
