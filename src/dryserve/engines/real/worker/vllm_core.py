@@ -1,0 +1,130 @@
+"""Builds vLLM's EngineCore as `vllm serve` does, and turns its loop."""
+
+from typing import Any
+
+from torch import nn
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models.registry import ModelRegistry
+from vllm.sampling_params import SamplingParams
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.request import Request
+
+from .link import Link, UnsupportedError
+from .protocol import Call, Setup
+from .vllm_executor import Answer, SimulatedExecutor
+from .vllm_platform import SimulatedPlatform
+
+
+class _StandIn(nn.Module):
+    """Never built. vLLM reads its signatures, where for its own Llama it would import itself anew in a subprocess."""
+
+    supports_pp = True
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Any) -> None: ...
+    def forward(self, input_ids: Any, positions: Any, intermediate_tensors: Any = None) -> None: ...
+    def compute_logits(self, hidden_states: Any) -> None: ...
+    def make_empty_intermediate_tensors(self, batch_size: int, dtype: Any, device: Any) -> None: ...
+
+
+ModelRegistry.register_model("LlamaForCausalLM", _StandIn)
+
+
+def build(setup: Setup) -> Any:
+    SimulatedPlatform.card = setup.device
+    SimulatedPlatform.memory_mib = setup.memory_mib
+    arguments = setup.flags | {
+        "model": setup.model,
+        "block_size": setup.page_size,
+        "num_gpu_blocks_override": setup.pages,
+        "distributed_executor_backend": SimulatedExecutor,
+        "skip_tokenizer_init": True,
+        "enforce_eager": True,
+    }
+    try:
+        config = EngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
+        core = EngineCore(config, SimulatedExecutor, log_stats=False)
+    except ValueError as error:
+        raise UnsupportedError(f"vLLM refuses these flags: {_reason(error)}") from error
+    if not config.use_v2_model_runner:
+        raise UnsupportedError("vLLM chose its V1 model runner, and dryserve stands in only for V2.")
+    return core
+
+
+def _reason(error: ValueError) -> str:
+    """Pydantic's own text would quote the whole configuration."""
+    if not hasattr(error, "errors"):
+        return str(error)
+    return "; ".join(" ".join([*map(str, one["loc"]), one["msg"]]) for one in error.errors())
+
+
+class Loop:
+    """What EngineCoreProc's busy loop does, with the link in place of its sockets."""
+
+    def __init__(self, setup: Setup, link: Link) -> None:
+        self._core = build(setup)
+        self._core.model_executor.link = self._link = link
+        self._answers: dict[str, Answer] = self._core.model_executor.answers
+        self._ignore_eos = setup.ignore_eos
+
+    def run(self) -> None:
+        core = self._core
+        # Empty passes drain the queue of batches, and with pipelining wait for a request's turn. More never end.
+        patience = 4 * core.batch_queue_size + 4
+        empty_passes = 0
+        while True:
+            for message in self._link.receive(idle=not (core.batch_queue or core.scheduler.has_requests())):
+                empty_passes = 0
+                if isinstance(message, Call):
+                    self._add(message)
+                else:
+                    self._cancel(message.id)
+            outputs, executed = core.step_fn()
+            if outputs:
+                self._report(outputs[0].outputs)
+            core.post_step(executed)
+            empty_passes = 0 if executed else empty_passes + 1
+            if empty_passes > patience and self._answers:
+                raise UnsupportedError("With these flags vLLM hangs: it can never schedule the next waiting request.")
+
+    def _add(self, call: Call) -> None:
+        stop = [call.answer + call.length - 1] if call.length < call.max_tokens else None
+        sampling = SamplingParams(
+            max_tokens=call.max_tokens, stop_token_ids=stop, ignore_eos=self._ignore_eos, detokenize=False
+        )
+        request = Request(
+            _name(call.id),
+            call.prompt_ids(),
+            sampling,
+            pooling_params=None,
+            arrival_time=call.arrived_at,
+            priority=call.priority,
+            block_hasher=self._core.request_block_hasher,
+        )
+        self._answers[request.request_id] = Answer(call.id, call.answer - request.num_prompt_tokens, request)
+        self._core.add_request(request)
+
+    def _cancel(self, id: int) -> None:
+        name = _name(id)
+        if name in self._answers:
+            self._core.abort_requests([name])
+            self._end(name, "cancelled")
+
+    def _report(self, outputs: list[Any]) -> None:
+        if not outputs:
+            return
+        answers = [self._answers[output.request_id] for output in outputs]
+        self._link.tokens([one.id for one in answers], [one.request.num_output_tokens for one in answers])
+        for output in outputs:
+            if output.finish_reason is not None:
+                self._end(output.request_id, "completed")
+
+    def _end(self, name: str, status: str) -> None:
+        answer = self._answers.pop(name)
+        self._link.end(answer.id, status, answer.request.num_preemptions)
+
+
+def _name(id: int) -> str:
+    """Priority scheduling breaks its last ties by comparing these as text."""
+    return f"{id:012}"

@@ -1,0 +1,100 @@
+"""Stands in for vLLM's workers: a step takes the link's time, and samples the tokens that the workload has chosen."""
+
+from typing import Any
+
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.outputs import ModelRunnerOutput
+
+from .link import Link
+
+
+class Answer:
+    """What a worker needs to know of a request."""
+
+    __slots__ = ("first_token", "id", "prefill", "request")
+
+    def __init__(self, id: int, first_token: int, request: Any) -> None:
+        self.id = id
+        self.first_token = first_token  # the id that a context of no tokens would sample; ids go up with the context
+        self.request = request
+        self.prefill = 0  # the tokens that it had when it was last admitted
+
+
+class _Result:
+    """The future of a step. Time passes when the engine waits for it."""
+
+    __slots__ = ("_end", "_link", "_output")
+
+    def __init__(self, link: Link, end: int, output: Any) -> None:
+        self._link = link
+        self._end = end
+        self._output = output
+
+    def result(self) -> Any:
+        self._link.wait(self._end)
+        return self._output
+
+
+class SimulatedExecutor(Executor):
+    supports_pp = True
+    link: Link  # set before the first step
+
+    @classmethod
+    def supports_async_scheduling(cls) -> bool:
+        return True
+
+    def _init_executor(self) -> None:
+        self.answers: dict[str, Answer] = {}
+
+    def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
+        answers = self.answers
+        running = scheduler_output.scheduled_cached_reqs
+        computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+        for admitted in scheduler_output.scheduled_new_reqs:  # for the V2 runner, those that resume too
+            answers[admitted.req_id].prefill = len(admitted.prefill_token_ids)
+            computed[admitted.req_id] = admitted.num_computed_tokens
+        rows: list[int] = []
+        sampled: list[list[int]] = []
+        for name, tokens in scheduler_output.num_scheduled_tokens.items():
+            answer = answers[name]
+            context = computed[name] + tokens
+            rows += (answer.id, tokens, context)
+            sampled.append([answer.first_token + context] if context >= answer.prefill else [])
+        names = list(scheduler_output.num_scheduled_tokens)
+        places = dict(zip(names, range(len(names)), strict=True))
+        output = ModelRunnerOutput(req_ids=names, req_id_to_index=places, sampled_token_ids=sampled)
+        self._launched = _Result(self.link, self.link.launch(rows) if rows else 0, output)
+        return self._launched if non_block else self._launched.result()
+
+    def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
+        return self._launched if non_block else self._launched.result()
+
+    def collective_rpc(self, method: Any, *args: Any, **kwargs: Any) -> list[Any]:
+        """Answers start-up's questions as one worker that holds every layer."""
+        match method:
+            case "get_kv_cache_spec":
+                return [self._layers()]
+            case "determine_available_memory":
+                page_bytes = sum(layer.page_size_bytes for layer in self._layers().values())
+                return [page_bytes * self.cache_config.num_gpu_blocks_override]
+            case "get_supported_kv_cache_layouts":
+                return [["LBNHC"]]
+            case "get_supported_tasks":
+                return [("generate",)]
+            case "compile_or_warm_up_model":
+                return []
+        return [None]
+
+    def check_health(self) -> None:
+        """There is no worker to fail."""
+
+    def _layers(self) -> dict[str, Any]:
+        model = self.model_config
+        layer = FullAttentionSpec(
+            block_size=self.cache_config.block_size,
+            num_kv_heads=model.get_num_kv_heads(self.parallel_config),
+            head_size=model.get_head_size(),
+            dtype=model.dtype,
+        )
+        return {f"model.layers.{index}.attn": layer for index in range(model.get_total_num_hidden_layers())}
