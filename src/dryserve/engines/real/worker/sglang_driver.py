@@ -1,0 +1,120 @@
+"""Builds SGLang's own Scheduler and runs its event loop on the link's clock."""
+
+import gc
+import os
+import random
+import tempfile
+from argparse import ArgumentParser
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any, NoReturn
+
+from . import stand_ins
+from .link import Link, UnsupportedError
+from .protocol import Setup
+
+_LOCAL_FLAGS = {
+    "attention_backend": "torch_native",
+    "device": "cpu",
+    "host": "127.0.0.1",
+    "log_level": "error",
+    "nccl_port": 1,  # never opened, but without it SGLang probes for a free one
+    "skip_tokenizer_init": True,
+}
+# What SGLang imports only while it builds a scheduler. Importing it before the fork spares each replica the time.
+_LATE_IMPORTS = (
+    "distributed.device_communicators.custom_all_reduce",
+    "distributed.device_communicators.shm_broadcast",
+    "distributed.device_communicators.torch_symm_mem",
+    "dllm.algorithm",
+    "mem_cache.prefill_budget",
+    "mem_cache.rust_tree_core.adapter",
+)
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def prepare() -> None:
+    gc.disable()  # importing makes millions of objects and no garbage
+    stand_ins.install()
+    _apply_hooks()
+    for name in _LATE_IMPORTS:
+        import_module(f"sglang.srt.{name}")
+    for module in iter_modules(import_module("sglang.srt.arg_groups").__path__):
+        import_module(f"sglang.srt.arg_groups.{module.name}")
+    _parser()
+    gc.freeze()
+    gc.enable()
+
+
+def serve(setup: Setup, link: Link) -> None:
+    from . import sglang_hooks
+    from .sglang_replica import Replica
+
+    scheduler = _build_scheduler(setup)
+    if scheduler.max_total_num_tokens != setup.pages * setup.page_size:
+        raise UnsupportedError(
+            f"SGLang made a pool of {scheduler.max_total_num_tokens:,} tokens, not {setup.pages * setup.page_size:,}"
+        )
+    scheduler.model_config.vocab_size = 1 << 31  # a token beyond the vocabulary would end its answer
+    sglang_hooks.replica = Replica(scheduler, link, setup.ignore_eos)
+    random.seed(setup.seed)
+    scheduler.run_event_loop()
+
+
+def _apply_hooks() -> None:
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    from .sglang_hooks import HOOKS
+
+    os.environ["SGLANG_PLUGINS"] = "dryserve"
+    load_plugins()
+    # SGLang logs a hook that fails, and goes on without it.
+    if missing := sorted(HOOKS.keys() - HookRegistry._patched):
+        raise UnsupportedError(f"dryserve's hooks do not fit this SGLang: {', '.join(missing)}")
+
+
+@cache
+def _parser() -> ArgumentParser:
+    from sglang.srt.server_args import ServerArgs
+
+    parser = _Parser(allow_abbrev=False)
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+def _words(flags: dict[str, Any]) -> list[str]:
+    return [
+        "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
+        for name, value in flags.items()
+        if value is not None and value is not False
+    ]
+
+
+def _build_scheduler(setup: Setup) -> Any:
+    import torch
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import PortArgs, ServerArgs
+
+    from . import sglang_gpu
+
+    sglang_gpu.card.memory_mib = setup.memory_mib
+    torch.Tensor.pin_memory = lambda tensor, *args: tensor
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.gettempdir()}/store"  # no TCP store
+    sizes = {"max_total_tokens": setup.pages * setup.page_size, "page_size": setup.page_size}
+    flags = setup.flags | _LOCAL_FLAGS | sizes | {"model_path": setup.model, "random_seed": 0}
+    try:
+        args = ServerArgs.from_cli_args(_parser().parse_args(_words(flags)))
+        args.resolve_once()
+        args.check_server_args()
+        publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
+        with sglang_gpu.untouched_memory():
+            return Scheduler(args, PortArgs.init_new(args))
+    except (AssertionError, ValueError) as error:
+        raise UnsupportedError(f"SGLang refuses these flags: {error}") from error

@@ -1,0 +1,82 @@
+"""Every place where dryserve reaches into SGLang. A new release is checked against this table."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+from sglang.srt.configs.model_config import ModelImpl
+from sglang.srt.managers.schedule_batch import FINISH_MATCHED_TOKEN
+from sglang.srt.plugins.hook_registry import HookType
+
+from . import sglang_gpu as gpu
+from .sglang_replica import Replica
+
+replica: Replica  # SGLang's configuration is global, so a process holds one scheduler
+_queue_entries = count(1)
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    return None
+
+
+def _stamp_in_order(original: Callable[..., None], stats: Any) -> None:
+    """The time of entry to the queue only breaks ties, so a counter stands for the host's clock."""
+    original(stats, float(next(_queue_entries)))
+
+
+def _preempt_in_order(original: Callable[..., bool], adder: Any, req: Any) -> bool:
+    """SGLang lists the victims in the order of a set, which depends on their addresses."""
+    running, earlier = list(adder.running_batch.reqs), len(adder.preempt_list)
+    preempted = original(adder, req)
+    adder.preempt_list[earlier:] = sorted(adder.preempt_list[earlier:], key=running.index)
+    return preempted
+
+
+def _stop_on_last_token(req: Any, tokens: list[int]) -> bool:
+    """The workload says where an answer ends, even if `ignore_eos` makes the scheduler expect all of it."""
+    stops = req.sampling_params.stop_token_ids
+    if not stops or tokens[-1] not in stops:
+        return False
+    req.finished_reason = FINISH_MATCHED_TOKEN(matched=tokens[-1])
+    req.finished_len = len(req.output_ids)
+    return True
+
+
+def _after_admission(plan: Any, *args: object, **kwargs: object) -> None:
+    if plan.batch_to_run is None:
+        replica.abort_if_stuck()
+
+
+_REPLACED: dict[str, Callable[..., Any]] = {
+    "distributed.bootstrap._bind_threads_if_cpu": _nothing,
+    "distributed.bootstrap._init_cpu_threads_env": _nothing,
+    # These two would import every model that SGLang has, to learn that the stand-in is its own and has no experts.
+    "model_loader.utils.get_resolved_model_impl": lambda _: ModelImpl.SGLANG,
+    "eplb.expert_location.ModelConfigForExpertLocation.from_model_config": _nothing,
+    "managers.load_snapshot.create_load_snapshot_writer": _nothing,  # a file in /dev/shm
+    "managers.schedule_batch.Req._check_token_based_finish": _stop_on_last_token,
+    "managers.scheduler_components.output_sender.SenderWrapper.send_output": (
+        lambda sender, output, req=None: replica.send(output, req)
+    ),
+    "managers.scheduler_components.request_receiver.SchedulerRequestReceiver._pull_raw_reqs": lambda _: replica.read(),
+    "managers.tp_worker.TpModelWorker.forward_batch_generation": lambda _, batch, **kwargs: replica.forward(batch),
+    "model_executor.model_runner.ModelRunner.init_attention_backends": gpu.skip_attention_backends,
+    "model_executor.model_runner.ModelRunner.init_cuda_graphs": gpu.skip_graphs,
+    "model_executor.model_runner.ModelRunner.load_model": gpu.load_model,
+    "utils.common.get_available_gpu_memory": gpu.free_gib,
+    "utils.common.get_device_memory_capacity": gpu.memory_mib,
+    "utils.network.get_zmq_socket": _nothing,
+}
+_WRAPPED: dict[str, tuple[Any, Callable[..., Any]]] = {
+    "managers.schedule_policy.PrefillAdder.preempt_to_schedule": (HookType.AROUND, _preempt_in_order),
+    "managers.scheduler.Scheduler.get_new_batch_prefill": (HookType.AFTER, _after_admission),
+    "managers.scheduler.Scheduler.process_batch_result": (HookType.BEFORE, lambda *_: replica.wait_for_result()),
+    "managers.scheduler_components.new_token_ratio_tracker.NewTokenRatioTracker.reset": (
+        HookType.AFTER,
+        lambda *_: replica.rest(),
+    ),
+    "observability.req_time_stats.SchedulerReqTimeStats.set_wait_queue_entry_time": (HookType.AROUND, _stamp_in_order),
+}
+HOOKS = {f"sglang.srt.{target}": (HookType.REPLACE, hook) for target, hook in _REPLACED.items()} | {
+    f"sglang.srt.{target}": hook for target, hook in _WRAPPED.items()
+}

@@ -1,0 +1,118 @@
+"""What a running SGLang scheduler reads, runs and sends, turned into the link's messages."""
+
+from array import array
+from collections import deque
+from http import HTTPStatus
+from typing import Any
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.managers.io_struct import AbortReq, TokenizedGenerateReqInput
+from sglang.srt.managers.utils import GenerationBatchResult
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+from .link import Link
+from .protocol import Call
+
+_STATUS_OF_ABORT: dict[int | None, str] = {
+    None: "cancelled",
+    HTTPStatus.SERVICE_UNAVAILABLE: "queue-full",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "pool-too-small",
+}
+
+
+def _rid(id: int) -> str:
+    """SGLang breaks ties by comparing rids as text, and aborts every rid that starts with the given one."""
+    return f"{id:012d}"
+
+
+class Replica:
+    def __init__(self, scheduler: Any, link: Link, ignore_eos: bool) -> None:
+        self._scheduler = scheduler
+        self._link = link
+        self._ignore_eos = ignore_eos
+        self._rested = False
+        self._ready_at: deque[int] = deque()
+        # For each open request: its id, and what to add to its context to get its next token.
+        self._open: dict[str, tuple[int, int]] = {}
+
+    def read(self) -> list[Any]:
+        messages = self._link.receive(self._rested)
+        if messages:
+            self._rested = False
+        return [self._request(m) if isinstance(m, Call) else AbortReq(rid=_rid(m.id)) for m in messages]
+
+    def rest(self) -> None:
+        """After a wholly idle pass. Time may jump once more of them would change nothing."""
+        self._rested = not self._scheduler._prefill_decode_interval_remaining
+
+    def forward(self, batch: Any) -> Any:
+        contexts = batch.seq_lens_cpu.tolist()
+        new = [1] * len(contexts) if batch.forward_mode.is_decode() else batch.extend_lens
+        rows: list[int] = []
+        next_tokens = array("q")
+        for req, tokens, context in zip(batch.reqs, new, contexts, strict=True):
+            id, offset = self._open[req.rid]
+            rows += (id, tokens, context)
+            next_tokens.append(context + offset)
+        self._ready_at.append(self._link.launch(rows))
+        return GenerationBatchResult(
+            logits_output=LogitsProcessorOutput(next_token_logits=None),
+            next_token_ids=torch.frombuffer(next_tokens, dtype=torch.int64),
+            can_run_cuda_graph=False,
+        )
+
+    def wait_for_result(self) -> None:
+        self._link.wait(self._ready_at.popleft())
+
+    def send(self, output: Any, req: Any) -> None:
+        if isinstance(output, AbortReq):
+            self._end(output.rid, {"type": "abort"} | (output.finished_reason or {}), req.retraction_count)
+            return
+        rids, totals = output.rids, output.completion_tokens
+        if not self._open.keys() >= set(rids):
+            # An aborted request's result can still be in flight. Its client has gone.
+            totals = [total for rid, total in zip(rids, totals, strict=True) if rid in self._open]
+            rids = [rid for rid in rids if rid in self._open]
+        self._link.tokens(list(map(int, rids)), totals)
+        if any(output.finished_reasons):
+            for rid, reason, count in zip(output.rids, output.finished_reasons, output.retraction_counts, strict=True):
+                if reason:
+                    self._end(rid, reason, count)
+
+    def abort_if_stuck(self) -> None:
+        """After a pass that admitted nothing. With the pool empty too, SGLang would try the same for ever."""
+        scheduler = self._scheduler
+        if scheduler.waiting_queue and scheduler.last_batch is None and scheduler.is_fully_idle(ignore_waiting=True):
+            reason = {"type": "abort", "status_code": HTTPStatus.INTERNAL_SERVER_ERROR, "message": "Pool too small."}
+            scheduler.abort_request(AbortReq(rid=scheduler.waiting_queue[0].rid, finished_reason=reason))
+
+    def _request(self, call: Call) -> Any:
+        prompt = array("q", call.prompt_ids())
+        sampling = SamplingParams(max_new_tokens=call.max_tokens, ignore_eos=self._ignore_eos, temperature=0)
+        sampling.normalize(None)
+        if call.length < call.max_tokens:
+            sampling.stop_token_ids = {call.answer + call.length - 1}
+        rid = _rid(call.id)
+        self._open[rid] = call.id, call.answer - len(prompt)
+        return TokenizedGenerateReqInput(
+            rid=rid,
+            input_text=None,
+            input_ids=prompt,
+            input_embeds=None,
+            mm_inputs=None,
+            token_type_ids=None,
+            sampling_params=sampling,
+            return_logprob=False,
+            logprob_start_len=-1,
+            top_logprobs_num=0,
+            token_ids_logprob=None,
+            stream=True,
+            priority=call.priority,
+            routing_key=call.routing_key or None,
+        )
+
+    def _end(self, rid: str, reason: dict[str, Any], retractions: int) -> None:
+        if self._open.pop(rid, None) is not None:
+            status = _STATUS_OF_ABORT[reason.get("status_code")] if reason["type"] == "abort" else "completed"
+            self._link.end(int(rid), status, retractions)
