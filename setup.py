@@ -15,6 +15,7 @@ HOT = [
     "cost/linear.py",
     "cost/physical.py",
     "engines/*.py",
+    "engines/real/engine.py",
     "engines/sglang/*.py",
     "engines/vllm/*.py",
     "metrics/*.py",

@@ -26,9 +26,9 @@ def sglang(**settings):
     return SglangSettings(**defaults | {"page_size": 1, "chunked_prefill_size": 1000} | settings)
 
 
-def call(at_ms, prompt, answer, shares=None, max_tokens=None):
-    """`shares` is (run, tokens): the start of the prompt."""
-    return round(at_ms * 1e6), Run(*shares) if shares else Run(), prompt, answer, max_tokens or answer
+def call(at_ms, prompt, answer, shares=None, max_tokens=None, **more):
+    """`shares` is (run, tokens): the start of the prompt. `more` are other attributes of the Request."""
+    return round(at_ms * 1e6), Run(*shares) if shares else Run(), prompt, answer, max_tokens or answer, more
 
 
 class Rig(Listener):
@@ -41,10 +41,12 @@ class Rig(Listener):
         if isinstance(settings, VllmSettings):
             self.engine = VllmEngine(0, self.results, cost, settings, spans)
         else:
-            self.engine = SglangEngine(0, self.results, cost, settings, ignore_eos, spans)
+            self.engine = SglangEngine(0, self.results, cost, settings, ignore_eos, 0, spans)
         self.engine.listen(self)
-        for index, fields in enumerate(calls):
+        for index, (*fields, more) in enumerate(calls):
             request = Request(index, *fields)
+            for name, value in more.items():
+                setattr(request, name, value)
             self.engine.advance(request.arrival_ns * NS)
             self.engine.submit(request, request.arrival_ns * NS)
         self.engine.advance(NEVER)
@@ -74,7 +76,7 @@ def calls(draw):
         if kind == "private":
             text = Run(Run(), prompt)
         else:
-            _, earlier, earlier_prompt, _, _ = draw(st.sampled_from(drawn))
+            _, earlier, earlier_prompt, *_ = draw(st.sampled_from(drawn))
             if kind == "turn":
                 text, prompt = earlier, sessions[earlier] + prompt
             else:
@@ -82,7 +84,12 @@ def calls(draw):
                 prompt = shared if kind == "repeat" else shared + prompt
                 text = Run(earlier.at(shared - 1), shared)
         sessions[text] = prompt + answer
-        drawn.append((now, text, prompt, answer, answer + draw(st.sampled_from([0, 0, 1, 30]))))
+        more = {
+            "priority": draw(st.sampled_from([0, 0, 5, 20, -20])),
+            "routing_key": draw(st.sampled_from(["", "a", "b"])),
+            "patience_ns": draw(st.sampled_from([0, 0, 0, 0, 1, 3_000_000, 25_000_000])),
+        }
+        drawn.append((now, text, prompt, answer, answer + draw(st.sampled_from([0, 0, 1, 30])), more))
     return drawn
 
 
@@ -99,12 +106,30 @@ def vllm_settings(draw):
         enable_prefix_caching=draw(st.sampled_from([True, True, False])),
         async_scheduling=draw(st.booleans()),
         scheduler_reserve_full_isl=draw(st.booleans()),
+        scheduling_policy=draw(st.sampled_from(["fcfs", "priority"])),
+        watermark=draw(st.sampled_from([0.0, 0.0, 0.2])),
+        long_prefill_token_threshold=draw(st.sampled_from([0, 0, 5])),
+        long_prefill_token_threshold_adaptive=draw(st.booleans()),
+        prefill_schedule_interval=draw(st.sampled_from([1, 1, 6])),
+        max_num_queued_reqs=draw(st.sampled_from([99, 99, 5])),
+        max_num_queued_tokens=draw(st.sampled_from([9999, 9999, 90])),
+        stream_interval=draw(st.sampled_from([1, 1, 2, 7])),
     )
 
 
 @st.composite
 def sglang_settings(draw):
+    policies = ["fcfs", "fcfs", "lof", "lpm", "dfs-weight", "hrrn", "random", "routing-key", "shortest-prefill-first"]
+    policy = draw(st.sampled_from(policies))
+    prioritising = policy in ("fcfs", "lof") and draw(st.booleans())
     return sglang(
+        enable_priority_scheduling=prioritising,
+        disable_priority_preemption=draw(st.booleans()),
+        retraction_policy=draw(st.sampled_from(["length", "priority"])),
+        max_queued_requests=draw(st.sampled_from([99, 99, 3])),
+        scheduler_recv_interval=draw(st.sampled_from([1, 1, 5, 1500])),
+        stream_interval=draw(st.sampled_from([1, 1, 2, 7])),
+        radix_eviction_policy=draw(st.sampled_from(["lru", "lru", "lfu", "slru", "priority", "tlru"])),
         page_size=draw(st.sampled_from([1, 1, 4, 16])),
         max_total_tokens=draw(st.sampled_from([32, 80, 128, 208, 4000])),
         context_length=200,
@@ -112,7 +137,7 @@ def sglang_settings(draw):
         chunked_prefill_size=draw(st.sampled_from([0, 16, 32, 256])),
         max_prefill_tokens=draw(st.sampled_from([24, 16384])),
         prefill_max_requests=draw(st.sampled_from([0, 0, 2])),
-        schedule_policy=draw(st.sampled_from(["fcfs", "lpm", "dfs-weight"])),
+        schedule_policy=policy,
         schedule_conservativeness=draw(st.sampled_from([0.0, 0.3, 1.0])),
         enable_mixed_chunk=draw(st.booleans()),
         disable_radix_cache=draw(st.sampled_from([False, False, True])),

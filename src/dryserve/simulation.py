@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dryserve.cluster.loop import serve
 from dryserve.cluster.routers import RoundRobin
 from dryserve.deployment.deploy import Deployment, deploy
 from dryserve.engines.base import Engine, Listener
+from dryserve.engines.door import Door
+from dryserve.engines.sglang.door import SglangDoor
 from dryserve.engines.sglang.scheduler import SglangEngine
+from dryserve.engines.vllm.door import VllmDoor
 from dryserve.engines.vllm.scheduler import VllmEngine
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
@@ -22,7 +26,12 @@ from dryserve.scenario.schema import Scenario, Slo
 from dryserve.workload.open import open_workload
 from dryserve.workload.request import Workload
 
+if TYPE_CHECKING:
+    from dryserve.engines.real.launcher import Launcher
+
 Progress = Callable[[float], None]
+
+_MOST_REAL_REPLICAS = 64
 
 
 class Result:
@@ -48,13 +57,20 @@ def simulate(
 
 
 def run(
-    scenario: Scenario, progress: Progress | None = None, listener: Listener | None = None, spans: bool = True
+    scenario: Scenario,
+    progress: Progress | None = None,
+    listener: Listener | None = None,
+    spans: bool = True,
+    launcher: "Launcher | None" = None,
 ) -> Result:
-    """`progress` hears now and then what share is done. Without `spans`, every step is taken by itself."""
+    """`progress` hears now and then what share is done. Without `spans`, every step is taken by itself.
+
+    Real schedulers come from `launcher`, which saves several runs the time to import the engine.
+    """
     if scenario.workload is None:
         raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
     deployment = deploy(scenario)
-    with hot_section():
+    with ExitStack() as stack, hot_section():
         workload = open_workload(scenario.workload, scenario.seed)
 
         def pulse() -> None:
@@ -62,8 +78,12 @@ def run(
                 taken = results.size + sum(engine.unfinished for engine in engines)
                 progress(workload.progress() * int(results.size) / max(int(taken), 1))
 
-        results = Results(pulse)
-        engines = [_engine(replica, results, deployment, workload, spans) for replica in range(scenario.replicas)]
+        real = scenario.scheduler == "real"
+        results = Results(pulse, 1 if real else 4096)
+        if real:
+            engines = _real_engines(scenario, deployment, workload, results, launcher, stack)
+        else:
+            engines = _fast_engines(scenario, deployment, workload, results, spans)
         if listener is not None:
             for engine in engines:
                 engine.listen(listener)
@@ -76,11 +96,50 @@ def run(
     return Result(summary, results)
 
 
-def _engine(replica: int, results: Results, deployment: Deployment, workload: Workload, spans: bool) -> Engine:
+def _fast_engines(
+    scenario: Scenario, deployment: Deployment, workload: Workload, results: Results, spans: bool
+) -> list[Engine]:
+    settings, cost = deployment.settings, deployment.cost
+    return [
+        VllmEngine(replica, results, cost, settings, spans)
+        if isinstance(settings, VllmSettings)
+        else SglangEngine(replica, results, cost, settings, workload.ignore_eos, _seed(scenario, replica), spans)
+        for replica in range(scenario.replicas)
+    ]
+
+
+def _real_engines(
+    scenario: Scenario,
+    deployment: Deployment,
+    workload: Workload,
+    results: Results,
+    launcher: "Launcher | None",
+    stack: ExitStack,
+) -> list[Engine]:
+    from dryserve.deployment.real import real_setup
+    from dryserve.engines.real.engine import RealEngine
+    from dryserve.engines.real.launcher import Launcher
+
+    if scenario.replicas > _MOST_REAL_REPLICAS:
+        raise InputError(f"scheduler: real starts a process for each replica, at most {_MOST_REAL_REPLICAS}.")
+    launcher = launcher or stack.enter_context(Launcher(scenario.serve.engine))
     settings = deployment.settings
     if isinstance(settings, VllmSettings):
-        return VllmEngine(replica, results, deployment.cost, settings, spans)
-    return SglangEngine(replica, results, deployment.cost, settings, workload.ignore_eos, spans)
+        door: Door = VllmDoor(settings)
+        overlap = settings.async_scheduling
+    else:
+        door, overlap = SglangDoor(settings), not settings.disable_overlap_schedule
+    engines: list[Engine] = []
+    for replica in range(scenario.replicas):
+        setup = real_setup(scenario, deployment, workload.ignore_eos, _seed(scenario, replica), launcher.folder)
+        engine = RealEngine(replica, results, deployment.cost, door, launcher, setup, overlap)
+        stack.callback(engine.close)
+        engines.append(engine)
+    return engines
+
+
+def _seed(scenario: Scenario, replica: int) -> int:
+    return scenario.seed << 20 | replica
 
 
 def _targets(slo: Slo | None) -> Targets | None:
@@ -96,6 +155,7 @@ def _setup(scenario: Scenario, deployment: Deployment) -> dict[str, Any]:
         "gpus": deployment.gpus * scenario.replicas,
         "unmodelled_flags": command.unmodelled + deployment.unmodelled,
         "replicas": scenario.replicas,
+        "scheduler": scenario.scheduler,
         "engine": command.engine,
         "engine_version": command.version,
         "serve": command.text,

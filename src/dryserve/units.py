@@ -9,3 +9,5 @@ SECOND: Final = 1_000_000_000_000
 
 MIB: Final = 1 << 20
 GIB: Final = 1 << 30
+
+UNLIMITED: Final = 1 << 60  # as a count

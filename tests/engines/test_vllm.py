@@ -59,7 +59,7 @@ def test_admission_wants_room_for_the_whole_prompt(reserve, queued):
 
 def test_the_next_turn_hits_the_answer_so_far():
     session = Run()
-    rig = Rig(vllm(async_scheduling=False), [(0, session, 4, 40, 40), (20_000_000, session, 50, 1, 1)])
+    rig = Rig(vllm(async_scheduling=False), [(0, session, 4, 40, 40, {}), (20_000_000, session, 50, 1, 1, {})])
     assert rig.column("cached_tokens") == [0, 24]
 
 

@@ -130,7 +130,6 @@ def test_an_override_turns_an_sglang_switch_off():
         (BASE + "engine_version: latest", ":3: engine_version must be a release"),
         (BASE + "prefill: {replicas: 1}", ":3: prefill is not supported by this version"),
         (BASE + "router: cache_aware", "not supported by this version"),
-        (BASE + "scheduler: real", "not supported by this version"),
         (BASE + "scheduler: quick", "scheduler must be fast"),
         (BASE + "slo:\n\tttft_ms: 1", ":4: is indented with a tab"),
         (BASE + "seed: \x07", ":3: holds a control character"),

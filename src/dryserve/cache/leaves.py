@@ -16,6 +16,9 @@ class Node:
         self.end = end
         self.born = born  # orders siblings
         self.used = born
+        self.worth: i64 = 0  # what the eviction policy keeps
+        self.rated = False  # whether it has set that
+        self.rank: i64 = 0  # and makes of it, for a leaf
         self.children: dict[Run, Node] | None = None  # None for a leaf
         self.locks: i64 = 0  # requests that end here, and locked children
         self.slot: i64 = -1  # in the heap of leaves
@@ -63,4 +66,4 @@ class Leaves:
 
 
 def _before(one: Node, other: Node) -> bool:
-    return one.used < other.used
+    return one.used < other.used if one.rank == other.rank else one.rank < other.rank

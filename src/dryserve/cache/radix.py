@@ -2,6 +2,7 @@
 
 from mypy_extensions import i64
 
+from dryserve.cache.eviction import Lru
 from dryserve.cache.leaves import Leaves, Node
 from dryserve.workload.request import Run
 
@@ -9,7 +10,8 @@ from dryserve.workload.request import Run
 class RadixCache:
     """A text is given as its lineage. Recency is a count of operations, as only the order of leaves matters."""
 
-    def __init__(self, tokens: i64, page_size: i64) -> None:
+    def __init__(self, tokens: i64, page_size: i64, policy: Lru) -> None:
+        self.policy = policy
         self.page_size = page_size
         self.free = tokens
         self.evictable: i64 = 0
@@ -72,7 +74,7 @@ class RadixCache:
         while node.locks == 0:
             self.evictable += node.end - node.start
             if node.children is None:
-                self._leaves.add(node)
+                self._add_leaf(node)
             node = _parent(node)
             node.locks -= 1
 
@@ -96,7 +98,7 @@ class RadixCache:
             return
         parent.children = None
         if parent.locks == 0:
-            self._leaves.add(parent)
+            self._add_leaf(parent)
 
     def _adopt(self, parent: Node, child: Node) -> None:
         if parent.children is None:
@@ -109,6 +111,8 @@ class RadixCache:
         parent = _parent(lower)
         upper = Node(parent, lower.key, lower.text.at(token - 1), lower.start, token, lower.born)
         upper.used = self._clock
+        upper.worth = lower.worth
+        upper.rated = lower.rated
         upper.locks = 1 if lower.locks else 0
         self._adopt(parent, upper)
         lower.parent = upper
@@ -122,7 +126,11 @@ class RadixCache:
         node.used = time
         if node.slot >= 0:
             self._leaves.remove(node)
-            self._leaves.add(node)
+            self._add_leaf(node)
+
+    def _add_leaf(self, node: Node) -> None:
+        node.rank = self.policy.rank(node)
+        self._leaves.add(node)
 
 
 def _parent(node: Node) -> Node:

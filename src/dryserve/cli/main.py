@@ -9,7 +9,11 @@ from dryserve.errors import InputError, did_you_mean
 
 # Each command is a module of this package, with `add_arguments` and `main`.
 _GROUPS = {
-    "simulate": {"run": "simulate a deployment under a workload"},
+    "simulate": {
+        "run": "simulate a deployment under a workload",
+        "verify": "compare the fast scheduler with the real one, step by step",
+        "engines": "install or list the real vLLM and SGLang schedulers",
+    },
 }
 _COMMANDS = {name: purpose for group in _GROUPS.values() for name, purpose in group.items()}
 _EXAMPLE = "dryserve run --gpu h100-sxm --trace monday.jsonl -- vllm serve Qwen/Qwen3-8B -tp 2"

@@ -8,7 +8,6 @@ from dryserve.cli.progress import progress_bar
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.usage = scenario.USAGE
     scenario.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_argument("--out", metavar="DIR", help="write summary.json and requests.csv there")
@@ -22,8 +21,8 @@ def main(arguments: Namespace) -> int:
     loaded = scenario.load(arguments)
     if arguments.out:
         prepare_folder(arguments.out)
-    with progress_bar("Simulating") as progress:
-        result = run(loaded, progress)
+    with scenario.launcher(loaded, arguments) as launcher, progress_bar("Simulating") as progress:
+        result = run(loaded, progress, launcher=launcher)
     if arguments.out:
         write_result(result, arguments.out)
     sys.stdout.write(to_json(result.summary) if arguments.json else format_summary(result.summary))

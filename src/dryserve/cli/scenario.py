@@ -1,17 +1,18 @@
 """The arguments by which any command is given a scenario."""
 
 from argparse import ArgumentParser, Namespace
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from dryserve.errors import InputError
 
 if TYPE_CHECKING:
+    from dryserve.engines.real.launcher import Launcher
     from dryserve.scenario.schema import Scenario
-
-USAGE = "%(prog)s [SCENARIO] [options] [-- LAUNCH COMMAND]"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [SCENARIO] [options] [-- LAUNCH COMMAND]"
     parser.add_argument("scenario", nargs="?", metavar="SCENARIO", help="a YAML file; the options below override it")
     parser.add_argument("--gpu", metavar="NAME", help="the GPU, such as h100-sxm")
     parser.add_argument("--trace", metavar="PATH", help="a trace file or folder")
@@ -22,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="set a scenario key: replicas=4, workload.rate=20, serve.max-num-seqs=64",
     )
+    parser.add_argument("--environment", metavar="PATH", help="a Python environment with the real engine in it")
 
 
 def load(arguments: Namespace) -> "Scenario":
@@ -36,6 +38,14 @@ def load(arguments: Namespace) -> "Scenario":
             "dryserve run --gpu h100-sxm --trace monday.jsonl -- vllm serve Qwen/Qwen3-8B"
         )
     return load_scenario({} if arguments.scenario is None else arguments.scenario, overrides)
+
+
+def launcher(scenario: "Scenario", arguments: Namespace) -> "AbstractContextManager[Launcher | None]":
+    if scenario.scheduler != "real":
+        return nullcontext()
+    from dryserve.engines.real.launcher import Launcher
+
+    return Launcher(scenario.serve.engine, arguments.environment)
 
 
 def _command(words: list[str]) -> str | list[str]:

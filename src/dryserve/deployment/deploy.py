@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from dryserve.catalog.architecture import describe_model
-from dryserve.catalog.hardware import Node, find_gpu, find_node
+from dryserve.catalog.hardware import Gpu, Node, find_gpu, find_node
 from dryserve.catalog.model import Model
 from dryserve.catalog.sources import find_config
 from dryserve.cost.base import Cost
@@ -23,6 +23,7 @@ from dryserve.units import US
 class Deployment(Struct, frozen=True, kw_only=True):
     settings: VllmSettings | SglangSettings
     cost: Cost
+    gpu: Gpu
     gpus: int  # of one replica
     kv_tokens: int  # as the engine's log prints it
     unmodelled: list[str]  # beyond those of the command
@@ -46,6 +47,7 @@ def deploy(scenario: Scenario) -> Deployment:
     return Deployment(
         settings=settings,
         cost=cost,
+        gpu=gpu,
         gpus=replica.layout.gpus,
         kv_tokens=kv_tokens,
         unmodelled=_unmodelled(command),

@@ -129,6 +129,13 @@ def setting(command: Command, flag: str, default: Any) -> Any:
     return default if value is None else value
 
 
+def given(command: Command, settings: type[Struct]) -> dict[str, Any]:
+    """The flags that are fields of the engine's settings."""
+    return {
+        name: value for name, value in command.flags.items() if name in settings.__struct_fields__ and value is not None
+    }
+
+
 def whole(command: Command, flag: str, default: int, most: int = _MAX_FLAG) -> int:
     """A flag that counts something."""
     if (value := command.flags.get(flag)) is None:

@@ -1,7 +1,9 @@
 """How SGLang resolves its defaults and sizes its KV cache as it starts."""
 
+from typing import Any
+
 from dryserve.catalog.model import VisionTower
-from dryserve.deployment.replica import Layout, Replica, fraction, ranks, setting, whole
+from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, whole
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.errors import InputError
 from dryserve.scenario.command import Command
@@ -11,7 +13,7 @@ _TIERS = ((20, 2048, 8, 8), (35, 4096, 48, 160), (60, 4096, 32, 160), (160, 8192
 _TOP_TIER = (16384, 512, 512)
 # Prefill graphs are captured at every so many tokens, up to each limit.
 _PREFILL_GRAPH_STEPS = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, 1 << 62))
-_POLICIES = ("fcfs", "lpm", "dfs-weight")
+_EVICTION_OPTIONS = {"slru": ("protected_threshold",), "tlru": ("threshold", "next_prompt_estimate")}
 _WINDOW_POOL_RATIO = 0.8  # --swa-full-tokens-ratio
 _TWO_POOL_FAMILIES = ("gpt_oss", "llama4_text")
 
@@ -39,26 +41,36 @@ def start(replica: Replica) -> tuple[SglangSettings, int]:
     tokens = (replica.kv_tokens or _pool_tokens(replica, chunk)) // page * page
     if tokens < max(8, 2 * page):
         raise InputError(f"A KV cache of {tokens} tokens holds no request. Raise kv_tokens or --max-total-tokens.")
-    conservativeness = setting(command, "schedule_conservativeness", 1.0)
-    if not conservativeness >= 0:
-        raise InputError(f"--schedule-conservativeness is {conservativeness}. Give a number, at least 0.")
     running = whole(command, "max_running_requests", max(2048, min(int(tokens / length * 512), 4096)))
-    policy = command.flags.get("schedule_policy")
-    settings = SglangSettings(
-        max_total_tokens=tokens,
-        page_size=page,
-        context_length=length,
-        max_running_requests=min(running, tokens // 2),
-        chunked_prefill_size=chunk,
-        max_prefill_tokens=whole(command, "max_prefill_tokens", 16384),
-        prefill_max_requests=whole(command, "prefill_max_requests", 0),
-        schedule_policy=policy if policy in _POLICIES else "fcfs",
-        schedule_conservativeness=float(conservativeness),
-        enable_mixed_chunk=setting(command, "enable_mixed_chunk", False),
-        disable_radix_cache=setting(command, "disable_radix_cache", False),
-        disable_overlap_schedule=setting(command, "disable_overlap_schedule", False),
-    )
+    resolved: dict[str, Any] = {
+        "max_total_tokens": tokens,
+        "page_size": page,
+        "context_length": length,
+        "max_running_requests": min(running, tokens // 2),
+        "chunked_prefill_size": chunk,
+    }
+    settings = SglangSettings(**given(command, SglangSettings) | resolved)
+    _check_policies(settings)
     return settings, tokens
+
+
+def _check_policies(settings: SglangSettings) -> None:
+    policy = settings.schedule_policy
+    if policy == "priority":
+        raise InputError("SGLang does not start with --schedule-policy priority. Use --enable-priority-scheduling.")
+    if settings.enable_priority_scheduling and policy not in ("fcfs", "lof"):
+        raise InputError(f"--enable-priority-scheduling needs --schedule-policy fcfs or lof, not {policy}.")
+    if settings.retraction_policy == "priority" and not settings.enable_priority_scheduling:
+        raise InputError("--retraction-policy priority needs --enable-priority-scheduling.")
+    if policy == "shortest-prefill-first" and settings.disable_radix_cache:
+        raise InputError(f"--schedule-policy {policy} needs the radix cache. Remove --disable-radix-cache.")
+    known = _EVICTION_OPTIONS.get(settings.radix_eviction_policy, ())
+    options = settings.radix_eviction_policy_config
+    if not isinstance(options, dict) or not all(
+        name in known and isinstance(value, int) and abs(value) < 2**40 for name, value in options.items()
+    ):
+        takes = f"whole numbers for {' and '.join(known)}" if known else "nothing"
+        raise InputError(f"--radix-eviction-policy-config: {settings.radix_eviction_policy} takes {takes}.")
 
 
 def _tier(replica: Replica) -> tuple[int, ...]:

@@ -2,12 +2,13 @@
 
 from bisect import bisect_right
 from math import ceil
+from typing import Any
 
-from dryserve.deployment.replica import Layout, Replica, fraction, ranks, setting, whole
+from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, spelled, whole
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
 from dryserve.scenario.command import Command
-from dryserve.units import MIB
+from dryserve.units import MIB, UNLIMITED
 
 # vLLM measures these in a profiling run, so they are estimates.
 SAMPLER_BYTES_PER_LOGIT = 12  # the 16-bit logits, their 32-bit copy, and working space
@@ -40,18 +41,28 @@ def start(replica: Replica) -> tuple[VllmSettings, int]:
             raise InputError(_too_long(replica, length, longest))
         replica.notes.append(f"--max-model-len auto chose {longest:,} tokens, the most that the KV cache holds.")
         length = longest
-    settings = VllmSettings(
-        num_gpu_blocks=pool.scheduler_blocks(length),
-        block_size=pool.block_size,
-        max_model_len=length,
-        max_num_batched_tokens=budget,
-        max_num_seqs=seqs,
-        enable_chunked_prefill=chunked,
-        enable_prefix_caching=setting(command, "enable_prefix_caching", True),
-        async_scheduling=overlapped,
-        scheduler_reserve_full_isl=setting(command, "scheduler_reserve_full_isl", True),
-    )
+    resolved: dict[str, Any] = {
+        "num_gpu_blocks": pool.scheduler_blocks(length),
+        "block_size": pool.block_size,
+        "max_model_len": length,
+        "max_num_batched_tokens": budget,
+        "max_num_seqs": seqs,
+    }
+    settings = VllmSettings(**given(command, VllmSettings) | resolved)
+    _check(settings)
     return settings, replica.kv_tokens or pool.logged_tokens(length)
+
+
+def _check(settings: VllmSettings) -> None:
+    for flag, limit in (("max_num_active_seqs", "max_num_seqs"), ("long_prefill_token_threshold", "max_model_len")):
+        value, most = getattr(settings, flag), getattr(settings, limit)
+        if most < value < UNLIMITED:
+            raise InputError(f"{spelled(flag)} ({value}) is above {spelled(limit)} ({most}). Lower it.")
+    if not settings.enable_chunked_prefill and settings.max_num_scheduled_tokens < settings.max_model_len:
+        raise InputError(
+            "Without chunked prefill, a prompt longer than --max-num-scheduled-tokens would wait for ever. "
+            f"Raise it to --max-model-len ({settings.max_model_len}), or leave chunked prefill on."
+        )
 
 
 def _batch_limits(replica: Replica, length: int, chunked: bool) -> tuple[int, int]:

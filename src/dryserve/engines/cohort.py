@@ -61,7 +61,7 @@ class Cohort:
             self._crossings_total -= self._crossings.pop(0)
 
     def horizon(self) -> i64:
-        """Steps until a rider samples its last token or passes the window."""
+        """Steps until a rider is due or passes the window."""
         steps = self.riders[-1].due - self.clock
         return min(steps, self._crossings[0] - self.clock + 1) if self._crossings else steps
 

@@ -4,26 +4,27 @@ A pass schedules a step and launches it. With overlap the host then waits for th
 one. Passes that would only repeat a decode are taken together, as a span.
 """
 
-from typing import Final
+from typing import cast
 
 from mypy_extensions import i64
 
 from dryserve.cost.base import Batch, Cost
-from dryserve.engines.base import NEVER, Engine, Listener, Row
+from dryserve.engines.base import NEVER, Engine, Row, gap
 from dryserve.engines.cohort import Cohort
-from dryserve.engines.sequence import ENDED, RUNNING, Sequence, Step, insert_in_order, remove_in_order
+from dryserve.engines.door import Door
+from dryserve.engines.sequence import ARRIVING, ENDED, RUNNING, Sequence, Step, insert_in_order, remove_in_order
 from dryserve.engines.span import Span
-from dryserve.metrics.results import COMPLETED, NO_TOKENS, UNKNOWN, Outcome, Results
+from dryserve.metrics.results import UNKNOWN, Outcome, Results
 from dryserve.workload.request import Request
-
-_LONGEST_GAP: Final = (1 << 62) - 1
 
 
 class FastEngine(Engine):
     """Without `spans`, no request joins the cohort: every step is scheduled, and visits each of its requests."""
 
-    def __init__(self, replica: i64, results: Results, cost: Cost, page_size: i64, overlap: bool, spans: bool) -> None:
-        super().__init__(replica, results)
+    def __init__(
+        self, replica: i64, results: Results, cost: Cost, door: Door, page_size: i64, overlap: bool, spans: bool
+    ) -> None:
+        super().__init__(replica, results, door)
         self.now = 0
         self.running: list[Sequence] = []
         self.solo: list[Sequence] = []  # the running requests that are not in the cohort, in the same order
@@ -38,16 +39,23 @@ class FastEngine(Engine):
         self._step = Step()  # the one being scheduled; between passes, the one that the host waits for
         self._ahead = Step()  # with overlap, the one launched last
         self._ridden = self._step  # the last that the cohort took
-        self._logged: list[Row] | None = None
+        self._logged: list[Row] = []
+        self._inbox: list[Sequence] = []  # a request is in it a second time once its client has left
+        self._streams_each = door.stream_interval == 1  # if not, riders leave the cohort to send a chunk
 
     # What an engine's own rules decide.
 
-    def _enqueue(self, request: Request, now: int) -> i64:
-        """Put a request in the queue and return COMPLETED, or else the reason to refuse it."""
+    def _sequence(self, request: Request, now: int) -> Sequence:
+        raise NotImplementedError
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        raise NotImplementedError
+
+    def _abort(self, sequence: Sequence) -> None:
         raise NotImplementedError
 
     def _schedule(self) -> None:
-        """Fill the step, with `_ride` and `_add`."""
+        """Take in requests with `_read_inbox`, and fill the step with `_ride` and `_add`."""
         raise NotImplementedError
 
     def _horizon(self) -> i64:
@@ -72,27 +80,20 @@ class FastEngine(Engine):
         """Forget a request that has ended, wherever it is, and free its KV."""
         raise NotImplementedError
 
-    def _rest(self) -> None:
-        """A pass found the engine empty."""
-
     # The Engine seam.
 
-    def listen(self, listener: Listener) -> None:
-        super().listen(listener)
-        if listener.wants_steps:
-            self._logged = []
-
-    def submit(self, request: Request, now: int) -> None:
-        self.unfinished += 1
-        empty = request.input_tokens < 1 or request.output_tokens < 1 or request.max_tokens < 1
-        status: i64 = NO_TOKENS if empty else self._enqueue(request, now)
-        if status != COMPLETED:
-            self._report(Outcome(request, now), status, now)
-        elif self._idle:
+    def _accept(self, request: Request, now: int) -> Outcome:
+        sequence = self._sequence(request, now)
+        self._inbox.append(sequence)
+        if self._idle:
             self._idle = False
             self.now = max(self.now, now)
+        return sequence
 
-    def advance(self, until: int) -> None:
+    def _cancel(self, outcome: Outcome, now: int) -> None:
+        self._inbox.append(cast(Sequence, outcome))
+
+    def _run(self, until: int) -> None:
         while not self._idle:
             if self._step.launched:
                 if self.now > until:
@@ -102,7 +103,7 @@ class FastEngine(Engine):
                 return
             self._pass(until)
 
-    def next_event(self) -> int:
+    def _next_event(self) -> int:
         if self._idle:
             return NEVER
         if self._step.launched:
@@ -118,6 +119,14 @@ class FastEngine(Engine):
         steps = self.cohort.clock - sequence.boarded if sequence.riding else 0
         return sequence.generated + (steps - 1 if steps and self._cohort_in_flight() else steps)
 
+    def _read_inbox(self) -> None:
+        for sequence in self._inbox:
+            if sequence.state == ARRIVING:
+                self._enqueue(sequence)
+            elif sequence.state != ENDED:
+                self._abort(sequence)
+        self._inbox.clear()
+
     def _ride(self) -> None:
         """Put the cohort in the step."""
         self.cohort.add_to(self.batch)
@@ -127,7 +136,7 @@ class FastEngine(Engine):
         """Put a request in the step. It samples a token once it has caught up."""
         sequence.computed += tokens
         self.batch.add(tokens, sequence.computed)
-        if self._logged is not None:
+        if self.logs_steps:
             self._logged.append((sequence.request.index, tokens, sequence.computed))
         if sequence.computed >= sequence.known() + sequence.in_flight:
             sequence.in_flight += 1
@@ -150,6 +159,10 @@ class FastEngine(Engine):
         else:
             remove_in_order(self.solo, sequence)
         remove_in_order(self.running, sequence)
+
+    def _go_solo(self, rider: Sequence) -> None:
+        self._alight(rider)
+        insert_in_order(self.solo, rider)
 
     def _disband(self) -> None:
         """Make every running request solo, for a pass in which they are not all treated alike."""
@@ -180,9 +193,7 @@ class FastEngine(Engine):
                 self._launch()
             else:
                 self._step.decodes = False
-                if self.unfinished == 0 and not self._ahead.launched:
-                    self._idle = True
-                    self._rest()
+                self._idle = self.unfinished == 0 and not self._ahead.launched
         if self.overlap:
             self._step, self._ahead = self._ahead, self._step
         if self._step.launched and self._step.end > self.now:
@@ -213,8 +224,8 @@ class FastEngine(Engine):
         span = self._span
         step = self._step
         last = span.steps - 1
-        if self._logged is not None:
-            self._log(self._logged)
+        if self.logs_steps:
+            self._log()
         if last:
             self._deliver_inner_steps()
         self.now = span.start(last) if last else self.now + int(span.host)
@@ -230,28 +241,31 @@ class FastEngine(Engine):
         if self._ahead.launched:
             self.now = span.origin
             self._deliver(self._ahead)
-        first = _gap(cohort.token_at, span.mark(1))
+        first = gap(cohort.token_at, span.mark(1))
+        cohort.token_at = span.mark(span.steps - 1)
+        if not self._streams_each:
+            return
         if first == span.period:
             self.results.gaps.add(first, span.slope, span.steps - 1, cohort.size)
         else:
             self.results.gaps.add(first, 0, 1, cohort.size)
             if span.steps > 2:
                 self.results.gaps.add(span.period + span.slope, span.slope, span.steps - 2, cohort.size)
-        cohort.token_at = span.mark(span.steps - 1)
 
     def _regroup(self, step: Step) -> None:
-        """Those that shared this step with the cohort join it, and those for which it is the last leave."""
+        """Those that shared this step with the cohort join it, and those that are due leave."""
         cohort = self.cohort
         if self._spans:
             for sequence in step.rows:
-                left = sequence.length - sequence.generated - sequence.in_flight
-                if left > 0 and sequence.state == RUNNING:
+                sampled = sequence.generated + sequence.in_flight
+                steps = sequence.length - sampled
+                if not self._streams_each:
+                    steps = min(steps, self.door.stream_interval - (sampled - 1) % self.door.stream_interval)
+                if steps > 0 and sequence.state == RUNNING:
                     remove_in_order(self.solo, sequence)
-                    cohort.join(sequence, left)
+                    cohort.join(sequence, steps)
         while cohort.size and cohort.riders[-1].due == cohort.clock:
-            sequence = cohort.riders[-1]
-            self._alight(sequence)
-            insert_in_order(self.solo, sequence)
+            self._go_solo(cohort.riders[-1])
 
     def _cohort_in_flight(self) -> bool:
         return self._ridden.launched and self._ridden.decodes
@@ -262,14 +276,16 @@ class FastEngine(Engine):
         if steps == 0:
             return
         if self._cohort_in_flight():
-            sequence.generated += steps - 1
+            steps -= 1
             sequence.in_flight += 1
             sequence.rode = self._ridden
             self._ridden.riders -= 1
             insert_in_order(self._ridden.rows, sequence)
-        else:
-            sequence.generated += steps
+        elif self._streams_each:
             sequence.token_at = self.cohort.token_at
+        sequence.generated += steps
+        if self._streams_each:
+            sequence.sent += steps
         self._left_cohort(sequence)
 
     def _deliver(self, step: Step) -> None:
@@ -277,8 +293,8 @@ class FastEngine(Engine):
         ridden_at = self.cohort.token_at
         if step.decodes:
             self.cohort.token_at = now
-            if step.riders:
-                self.results.gaps.add(_gap(ridden_at, now), 0, 1, step.riders)
+            if step.riders and self._streams_each:
+                self.results.gaps.add(gap(ridden_at, now), 0, 1, step.riders)
         step.launched = step.decodes = False
         step.riders = 0
         if not step.rows:
@@ -287,33 +303,25 @@ class FastEngine(Engine):
             sequence.in_flight -= 1
             if sequence.rode is step:
                 sequence.rode = None
-                sequence.token_at = ridden_at
+                if self._streams_each:
+                    sequence.token_at = ridden_at
             if sequence.state != ENDED and self._keeps_token(sequence):
                 self._deliver_token(sequence)
         step.rows.clear()
 
     def _deliver_token(self, sequence: Sequence) -> None:
-        if sequence.first_token_at == UNKNOWN:
-            sequence.first_token_at = self.now
-        else:
-            self.results.gaps.add(_gap(sequence.token_at, self.now))
-        sequence.token_at = self.now
         sequence.generated += 1
+        last = sequence.generated == sequence.length
+        self._stream(sequence, self.now, last)
         self._took_token(sequence)
-        if sequence.generated == sequence.length:
-            self._end(sequence, COMPLETED)
+        if last:
+            self._end(sequence, sequence.fate)
 
-    def _log(self, rows: list[Row]) -> None:
+    def _log(self) -> None:
         span = self._span
         riders = self.cohort.riders if self._step.decodes else []
         for step in range(span.steps):
             clock = self.cohort.clock - span.steps + step + 1
-            batch = rows + [(int(one.request.index), 1, int(one.computed + clock - one.boarded)) for one in riders]
-            batch.sort()
-            for listener in self.listeners:
-                listener.step(self.replica, span.start(step), span.end(step), batch)
-        rows.clear()
-
-
-def _gap(start: int, end: int) -> i64:
-    return min(end - start, _LONGEST_GAP)
+            rows = [(int(one.request.index), 1, int(one.computed + clock - one.boarded)) for one in riders]
+            self._log_step(span.start(step), span.end(step), self._logged + rows)
+        self._logged.clear()

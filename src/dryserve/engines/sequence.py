@@ -4,13 +4,14 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from dryserve.metrics.results import Outcome
+from dryserve.metrics.results import COMPLETED, Outcome
 from dryserve.workload.request import Request
 
-WAITING: Final = 0
-DETACHED: Final = 1  # holds KV outside the running batch: before it joins, or while its last token is in flight
-RUNNING: Final = 2
-ENDED: Final = 3
+ARRIVING: Final = 0  # the scheduler has not read it yet
+WAITING: Final = 1
+DETACHED: Final = 2  # holds KV outside the running batch: before it joins, or while its last token is in flight
+RUNNING: Final = 3
+ENDED: Final = 4
 
 
 class Sequence(Outcome):
@@ -21,14 +22,15 @@ class Sequence(Outcome):
         self.input_tokens = request.input_tokens
         self.max_tokens = max_tokens  # all that a policy may know of the answer's length
         self.length: i64 = min(request.output_tokens, max_tokens)
-        self.state: i64 = WAITING
+        self.fate: i64 = COMPLETED  # its status, once it has that many
+        self.state: i64 = ARRIVING
         self.position: i64 = 0  # orders the running batch
         self.computed: i64 = 0  # tokens with KV, those of steps in flight included
         self.in_flight: i64 = 0  # tokens sampled by steps whose result has not come back
-        self.token_at = 0
+        self.chunk: i64 = 0  # its new tokens in the batch being formed
         self.riding = False
         self.boarded: i64 = 0  # the cohort's clock when it joined
-        self.due: i64 = 0  # and after the step that samples its last token
+        self.due: i64 = 0  # and after the step whose token ends its answer or a streamed chunk
         self.rode: Step | None = None  # a step in flight that it took as a rider, before it left the cohort
 
     def known(self) -> i64:

@@ -14,11 +14,13 @@ COMPLETED: Final = 0
 NO_TOKENS: Final = 1
 TOO_LONG: Final = 2
 POOL_TOO_SMALL: Final = 3
-STATUSES: Final = ("completed", "no-tokens", "too-long", "pool-too-small")
+QUEUE_FULL: Final = 4
+CANCELLED: Final = 5
+TIMED_OUT: Final = 6
+STATUSES: Final = ("completed", "no-tokens", "too-long", "pool-too-small", "queue-full", "cancelled", "timed-out")
 
 WIDTH: Final = 11  # the columns of requests.csv, with times in nanoseconds
 UNKNOWN: Final = -1
-_PULSE: Final = 4096
 
 
 class Outcome:
@@ -29,7 +31,10 @@ class Outcome:
         self.arrived_at = arrived_at
         self.admitted_at = UNKNOWN
         self.first_token_at = UNKNOWN
+        self.token_at = UNKNOWN
+        self.ended = False
         self.generated: i64 = 0
+        self.sent: i64 = 0  # tokens that have gone out to the client
         self.cached_tokens: i64 = 0
         self.preemptions: i64 = 0
 
@@ -37,22 +42,23 @@ class Outcome:
 class Results:
     """A row for each request that has ended, in the order of their ends, and the gaps between tokens.
 
-    `pulse` is called every few thousand rows. As it is interpreted code, that also lets Ctrl-C into a compiled loop.
+    `pulse` is called `every` so many rows. As it is interpreted code, that also lets Ctrl-C into a compiled loop.
     """
 
-    def __init__(self, pulse: Callable[[], None]) -> None:
+    def __init__(self, pulse: Callable[[], None], every: i64 = 4096) -> None:
         self.table = vec[i64]()
         self.size: i64 = 0
         self.gaps = Distribution()
         self.cut_short: i64 = 0
         self.ended_at = 0
         self.pulse = pulse
+        self._every = every
 
     def add(self, outcome: Outcome, status: i64, replica: i64, now: int) -> None:
         request = outcome.request
         arrived = outcome.arrived_at
         table = append(append(append(self.table, request.index), status), replica)
-        table = append(append(append(table, _to_ns(arrived)), request.input_tokens), outcome.generated)
+        table = append(append(append(table, _to_ns(arrived)), request.input_tokens), outcome.sent)
         table = append(append(table, outcome.cached_tokens), outcome.preemptions)
         table = append(append(table, _since(arrived, outcome.admitted_at)), _since(arrived, outcome.first_token_at))
         self.table = append(table, _since(arrived, now))
@@ -61,7 +67,7 @@ class Results:
         if now > self.ended_at:
             self.ended_at = now
         self.size += 1
-        if self.size % _PULSE == 0:
+        if self.size % self._every == 0:
             self.pulse()
 
     def order(self) -> list[int]:
@@ -70,6 +76,10 @@ class Results:
         for at in range(0, len(self.table), WIDTH):
             starts[self.table[at]] = at
         return starts
+
+
+def leaving_status(request: Request) -> i64:
+    return CANCELLED if request.cancels else TIMED_OUT
 
 
 def _to_ns(picoseconds: int) -> i64:

@@ -9,6 +9,9 @@ _REASONS = {
     "no-tokens": "with no prompt or no answer",
     "too-long": "longer than the context length",
     "pool-too-small": "too large for the KV pool",
+    "queue-full": "that found the queue full",
+    "cancelled": "cancelled by their clients",
+    "timed-out": "that timed out",
 }
 
 

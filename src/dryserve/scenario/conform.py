@@ -16,7 +16,6 @@ from dryserve.scenario.secrets import shown_name
 # Keys and values of the design that are still to come.
 NOT_BUILT_KEYS = {("prefill",), ("profile",), ("network",), ("search",), ("workload", "agents")}
 NOT_BUILT_VALUES: dict[KeyPath, tuple[str, ...]] = {
-    ("scheduler",): ("real",),
     ("router",): ("random", "least-loaded", "power-of-two", "sticky", "cache-aware", "dynamo-kv", "llm-d"),
 }
 # Mappings whose keys are the user's own names.

@@ -16,49 +16,81 @@ class Between(Struct, frozen=True):
 ANY = None
 COUNT = Between(1, 2**40)
 SHARE = Between(1e-6, 1)
+LIMIT = Between(0, 2**40)
+
+_Values = dict[str, Between | Container[Any] | None]
 
 # To model a flag, add a line: ANY value, a range, or a tuple of the only values that are modelled.
-MODELLED: dict[str, dict[str, Between | Container[Any] | None]] = {
+# These are also handed to the real scheduler. Given a field in the engine's settings, one reaches the fast one too.
+SCHEDULING: dict[str, _Values] = {
     "vllm": {
+        "performance_mode": ANY,
         "async_scheduling": ANY,
-        "block_size": Between(1, 2**20),
-        "dtype": ANY,
         "enable_chunked_prefill": ANY,
         "enable_prefix_caching": ANY,
+        "long_prefill_token_threshold": LIMIT,
+        "long_prefill_token_threshold_adaptive": ANY,
+        "max_num_active_seqs": COUNT,
+        "max_num_batched_tokens": COUNT,
+        "max_num_queued_reqs": LIMIT,
+        "max_num_queued_tokens": LIMIT,
+        "max_num_scheduled_tokens": COUNT,
+        "max_num_seqs": COUNT,
+        "prefill_schedule_interval": COUNT,
+        "scheduler_reserve_full_isl": ANY,
+        "scheduling_policy": ANY,
+        "stream_interval": COUNT,
+        "watermark": Between(0, 1 - 1e-9),
+    },
+    "sglang": {
+        "chunked_prefill_size": Between(-(2**40), 2**40),
+        "disable_overlap_schedule": ANY,
+        "disable_priority_preemption": ANY,
+        "disable_radix_cache": ANY,
+        "enable_mixed_chunk": ANY,
+        "enable_priority_scheduling": ANY,
+        "max_prefill_tokens": COUNT,
+        "max_queued_requests": COUNT,
+        "max_running_requests": COUNT,
+        "prefill_max_requests": COUNT,
+        "priority_scheduling_preemption_threshold": LIMIT,
+        "radix_eviction_policy": ANY,
+        "radix_eviction_policy_config": ANY,
+        "retraction_policy": ANY,
+        "schedule_conservativeness": Between(0, 1e6),
+        "schedule_low_priority_values_first": ANY,
+        "schedule_policy": ANY,
+        "scheduler_recv_interval": Between(1, 10**6),
+        "stream_interval": COUNT,
+    },
+}
+# These decide the pool and the cost of a step, which dryserve derives for either scheduler.
+_SIZING: dict[str, _Values] = {
+    "vllm": {
+        "block_size": Between(1, 2**20),
+        "dtype": ANY,
         "gpu_memory_utilization": SHARE,
         "kv_cache_dtype": ANY,
         "kv_cache_memory_bytes": Between(1, 2**50),
         "max_model_len": Between(-1, 2**30),
-        "max_num_batched_tokens": COUNT,
-        "max_num_seqs": COUNT,
         "model": ANY,
         "num_gpu_blocks_override": COUNT,
-        "performance_mode": ANY,
         "quantization": ANY,
-        "scheduler_reserve_full_isl": ANY,
         "tensor_parallel_size": Between(1, 1024),
     },
     "sglang": {
-        "chunked_prefill_size": Between(-(2**40), 2**40),
         "context_length": Between(1, 2**30),
-        "disable_overlap_schedule": ANY,
-        "disable_radix_cache": ANY,
         "dtype": ANY,
-        "enable_mixed_chunk": ANY,
         "kv_cache_dtype": ANY,
-        "max_prefill_tokens": COUNT,
-        "max_running_requests": COUNT,
         "max_total_tokens": COUNT,
         "mem_fraction_static": SHARE,
         "model_path": ANY,
         "page_size": Between(1, 2**20),
-        "prefill_max_requests": COUNT,
         "quantization": ANY,
-        "schedule_conservativeness": Between(0, 1e6),
-        "schedule_policy": ("fcfs", "lpm", "dfs-weight"),
         "tp_size": Between(1, 1024),
     },
 }
+MODELLED = {engine: SCHEDULING[engine] | _SIZING[engine] for engine in SCHEDULING}
 
 # Names, and beginnings of names (those that end in *): addresses, access, logs, metrics, loading, and the API's shape.
 _BOTH = """

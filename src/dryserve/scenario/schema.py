@@ -31,7 +31,7 @@ class Scenario(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     gpu: str | dict[str, Any]
     node: dict[str, Any] = {}
     serve: Command
-    scheduler: Literal["fast"] = "fast"
+    scheduler: Literal["fast", "real"] = "fast"
     kv_tokens: Annotated[int, Meta(ge=1, le=10**12)] | None = None
     replicas: Annotated[int, Meta(ge=1, le=100_000)] = 1
     router: Literal["round-robin"] = "round-robin"

@@ -25,7 +25,7 @@ class PrefillBudget:
         self._chunk_size: i64 = settings.chunked_prefill_size
         self._max_requests: i64 = settings.prefill_max_requests
         self._input_left: i64 = 0
-        self._chunk_left: i64 = 0
+        self.chunk_left: i64 = 0
         self._reserved = 0.0  # a float in SGLang too, and summed in the same order
         self._reserved_now: i64 = 0
 
@@ -34,37 +34,40 @@ class PrefillBudget:
         self.outlook.clear()
         self.cut = None
         self._input_left = self._max_input - mixed_decodes
-        self._chunk_left = self._chunk_size - mixed_decodes
+        self.chunk_left = self._chunk_size - mixed_decodes
         self._reserved = float(mixed_decodes) + reserved
         self._reserved_now = mixed_decodes
 
     def state(self) -> i64:
-        if self._room() <= 0 or self._room_now() <= 0:
+        if self.room() <= 0 or self._room_now() <= 0:
             return NO_MEMORY
-        return NO_COMPUTE if self._input_left <= 0 or (self._chunk_size and self._chunk_left <= 0) else CONTINUE
+        return NO_COMPUTE if self._input_left <= 0 or (self._chunk_size and self.chunk_left <= 0) else CONTINUE
 
     def has_all_requests(self) -> bool:
         return 0 < self._max_requests <= len(self.batch)
 
-    def continue_chunk(self, sequence: SglangSequence) -> None:
+    def continue_chunk(self, sequence: SglangSequence, most: i64) -> None:
         """The open chunk always goes on, if need be into what was reserved."""
-        limit: i64 = min(self._chunk_left, int(self._room()))
+        room: i64 = int(self.room())
         left = sequence.known() - sequence.computed
-        self._take(sequence, min(left, limit if limit > 0 else max(self._chunk_left, 1)), left)
+        self._take(sequence, min(left, max(min(most, room) if room > 0 else most, 1)), left)
+
+    def unreserve(self, tokens: float) -> None:
+        self._reserved -= tokens
 
     def add(self, sequence: SglangSequence) -> i64:
         """Take a request whose prefix is locked, if it fits. Returns whether others may follow."""
         cache = self._cache
         tokens = left = sequence.known() - sequence.node.end
         output = min(sequence.max_tokens - sequence.generated, OUTPUT_CLIP)
-        if float(left + output + cache.page_size) >= self._room():
+        if float(left + output + cache.page_size) >= self.room():
             return NO_MEMORY
         if self._chunk_size == 0:
             if self.batch and cache.ceil(left) >= self._input_left:
                 return NO_COMPUTE
-        elif cache.ceil(left) > self._chunk_left:
-            tokens = cache.floor(self._chunk_left)
-            if tokens <= 0:
+        elif cache.ceil(left) > self.chunk_left:
+            tokens = cache.floor(self.chunk_left)
+            if tokens <= 0 or self.cut is not None:
                 return NO_COMPUTE
         self._take(sequence, tokens, left)
         return self.state()
@@ -77,7 +80,7 @@ class PrefillBudget:
         left = sequence.known()
         needed = self._cache.ceil(left) + self._cache.page_size
         room = self._room_now() - needed
-        if room < 0 or float(needed) > self._room():
+        if room < 0 or float(needed) > self.room():
             return NO_MEMORY
         alive: i64 = len(self.outlook)
         for to_come, held in self.outlook:
@@ -85,7 +88,7 @@ class PrefillBudget:
                 return NO_MEMORY
             room += held
             alive -= 1
-        self._take(sequence, min(left, self._chunk_left) if self._chunk_size else left, left)
+        self._take(sequence, min(left, self.chunk_left) if self._chunk_size else left, left)
         return self.state()
 
     def _take(self, sequence: SglangSequence, tokens: i64, left: i64) -> None:
@@ -93,14 +96,14 @@ class PrefillBudget:
         self.batch.append(sequence)
         paged = self._cache.ceil(tokens)
         self._input_left -= paged
-        self._chunk_left -= paged
+        self.chunk_left -= paged
         self._reserved_now += paged + self._cache.page_size
         if tokens < left:
             self.cut = sequence
         output: i64 = 0 if tokens < left else min(sequence.max_tokens, OUTPUT_CLIP)
         self._reserved += float(paged + self._cache.page_size + output)
 
-    def _room(self) -> float:
+    def room(self) -> float:
         return float(self._cache.free + self._cache.evictable) - self._reserved
 
     def _room_now(self) -> i64:

@@ -1,12 +1,15 @@
 """SGLang's waiting queue and `--schedule-policy`. Sorts are stable and in place, and their matches use the cache."""
 
-from collections import deque
+from bisect import insort
+from collections import Counter, deque
+from random import Random
 from typing import Final
 
 from mypy_extensions import i64
 
 from dryserve.cache.leaves import Node
 from dryserve.cache.radix import RadixCache
+from dryserve.engines.sequence import Sequence
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.workload.request import Run
@@ -14,45 +17,105 @@ from dryserve.workload.request import Run
 _MOST_MATCHES: Final = 128
 _REFRESH_INTERVAL: Final = 32
 _IN_BATCH_PREFIX: Final = 32
+_CACHE_AWARE: Final = ("lpm", "dfs-weight", "hrrn", "shortest-prefill-first")
 
 
 class WaitingQueue:
-    def __init__(self, cache: RadixCache, settings: SglangSettings) -> None:
+    def __init__(self, cache: RadixCache, settings: SglangSettings, seed: int) -> None:
         self.sequences: deque[SglangSequence] = deque()
         self.size: i64 = 0
+        self.prefilled: i64 = 0  # tokens of prefill batches so far, which is hrrn's clock
+        policy = settings.schedule_policy
+        self._policy: str = "fcfs" if settings.disable_radix_cache and policy in _CACHE_AWARE else policy
+        self.shortest_first = self._policy == "shortest-prefill-first"
         self._cache = cache
-        self._caching = not settings.disable_radix_cache
-        self._policy: str = settings.schedule_policy if self._caching else "fcfs"
-        self._fcfs = self._policy == "fcfs"
+        self._longest_output = self._policy == "lof"
+        # These orders depend on the request alone, so each is put in its place as it comes.
+        self._ranked: bool = settings.enable_priority_scheduling or self._longest_output
+        self._sorts = self._policy not in ("fcfs", "lof")
+        self._refreshing: bool = not settings.disable_radix_cache and settings.radix_eviction_policy == "lru"
         self._refreshes: i64 = 0
+        self._entries: i64 = 0
+        self._random = Random(seed)
 
-    def append(self, sequence: SglangSequence) -> None:
-        self.sequences.append(sequence)
+    def add(self, sequence: SglangSequence) -> None:
+        self._entries += 1
+        sequence.entry = self._entries
+        sequence.prefilled_before = self.prefilled
         self.size += 1
+        if self._ranked:
+            insort(self.sequences, sequence, key=self._place)
+        else:
+            self.sequences.append(sequence)
 
-    def pop(self) -> None:
-        self.sequences.popleft()
+    def remove(self, sequence: SglangSequence) -> None:
+        if self.sequences[-1] is sequence:
+            self.sequences.pop()
+        else:
+            self.sequences.remove(sequence)
         self.size -= 1
 
-    def sort(self) -> None:
+    def sort(self, running: list[Sequence]) -> None:
         if self.size == 0:
             return
-        if self._fcfs or (self._policy == "lpm" and self.size > _MOST_MATCHES):
+        if self._sorts:
+            if self._policy == "random":
+                self._shuffle()
+            elif self._policy == "routing-key":
+                self._sort_by_routing_key(running)
+            elif self.size <= _MOST_MATCHES or self._policy not in ("lpm", "hrrn"):
+                self._sort_by_cache()
+                return
+        if self._refreshing:
             self._refresh()
-            return
-        followers = self._match_all()
-        if self._policy == "lpm":
-            self._sort_by([1 if one in followers else -_matched(one) for one in self.sequences])
-        else:
-            self.sequences = deque(_depth_first(list(self.sequences), self._cache.root))
 
-    def _sort_by(self, keys: list[int]) -> None:
+    def room_for_shorter(self, chunked: SglangSequence, budget: i64) -> i64:
+        """What shortest-prefill-first leaves of the chunk budget to the open chunk."""
+        page = self._cache.page_size
+        left = chunked.known() - chunked.computed
+        reserved: i64 = 0
+        for sequence in self.sequences:
+            work = _uncached(sequence)
+            if work >= left or reserved + self._cache.ceil(work) > budget - page:
+                break
+            reserved += self._cache.ceil(work)
+        return self._cache.floor(budget - reserved) if reserved else budget
+
+    def _place(self, sequence: SglangSequence) -> tuple[int, int]:
+        return sequence.rank, -sequence.max_tokens if self._longest_output else 0
+
+    def _shuffle(self) -> None:
         sequences = list(self.sequences)
-        self.sequences = deque([sequences[at] for at in sorted(range(len(keys)), key=keys.__getitem__)])
+        self._random.shuffle(sequences)
+        self.sequences = deque(sequences)
+
+    def _sort_by_routing_key(self, running: list[Sequence]) -> None:
+        counts = Counter([one.request.routing_key for one in running if one.request.routing_key])
+        if counts:
+            self.sequences = deque(
+                sorted(self.sequences, key=lambda one: (-counts[one.request.routing_key], one.request.routing_key))
+            )
+
+    def _sort_by_cache(self) -> None:
+        later = self._match_all()
+        sequences = list(self.sequences)
+        if self._policy == "lpm":
+            sequences.sort(key=lambda one: 1 if one in later else -_matched(one))
+        elif self._policy == "hrrn":
+            sequences.sort(key=lambda one: (1.0 if one in later else -self._response_ratio(one), one.request.index))
+        elif self.shortest_first:
+            sequences.sort(key=lambda one: (one in later, _uncached(one), one.entry))
+        else:
+            sequences = _depth_first(sequences, self._cache.root)
+        self.sequences = deque(sequences)
+
+    def _response_ratio(self, sequence: SglangSequence) -> float:
+        uncached = sequence.input_tokens - _matched(sequence)
+        return float(self.prefilled - sequence.prefilled_before) / float(uncached) if uncached > 0 else float("inf")
 
     def _refresh(self) -> None:
         """Now and then, keep the prefixes of the next requests from being evicted."""
-        if self._caching and self._refreshes % _REFRESH_INTERVAL == 0:
+        if self._refreshes % _REFRESH_INTERVAL == 0:
             for at in range(min(self.size, _MOST_MATCHES) - 1, -1, -1):
                 sequence = self.sequences[at]
                 self._cache.match(sequence.runs, sequence.known())
@@ -72,8 +135,12 @@ class WaitingQueue:
         return followers
 
 
-def _matched(sequence: SglangSequence) -> int:
+def _matched(sequence: SglangSequence) -> i64:
     return min(sequence.node.end, sequence.known() - 1)
+
+
+def _uncached(sequence: SglangSequence) -> i64:
+    return sequence.known() - _matched(sequence)
 
 
 def _depth_first(sequences: list[SglangSequence], root: Node) -> list[SglangSequence]:

@@ -5,57 +5,86 @@ from typing import cast
 
 from mypy_extensions import i64
 
+from dryserve.cache.eviction import eviction_policy
 from dryserve.cache.radix import RadixCache
 from dryserve.cost.base import Cost
 from dryserve.engines.fast import FastEngine
 from dryserve.engines.sequence import DETACHED, ENDED, RUNNING, WAITING, Sequence
 from dryserve.engines.sglang.budget import CONTINUE, NO_COMPUTE, NO_MEMORY, OUTPUT_CLIP, PrefillBudget
+from dryserve.engines.sglang.door import SglangDoor
 from dryserve.engines.sglang.queue import WaitingQueue
 from dryserve.engines.sglang.ratio import RETRACT_STEPS, NewTokenRatio
+from dryserve.engines.sglang.receiver import Receiver
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
-from dryserve.metrics.results import COMPLETED, POOL_TOO_SMALL, TOO_LONG, Results
+from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Results, leaving_status
 from dryserve.workload.request import Request
 
 
 class SglangEngine(FastEngine):
     def __init__(
-        self, replica: i64, results: Results, cost: Cost, settings: SglangSettings, ignore_eos: bool, spans: bool = True
+        self,
+        replica: i64,
+        results: Results,
+        cost: Cost,
+        settings: SglangSettings,
+        ignore_eos: bool,
+        seed: int = 0,
+        spans: bool = True,
     ) -> None:
-        super().__init__(replica, results, cost, settings.page_size, not settings.disable_overlap_schedule, spans)
+        overlap = not settings.disable_overlap_schedule
+        super().__init__(replica, results, cost, SglangDoor(settings), settings.page_size, overlap, spans)
         self.capacity: i64 = settings.max_total_tokens
-        self.cache = RadixCache(self.capacity, settings.page_size)
-        self._context_length: i64 = settings.context_length
+        eviction = eviction_policy(settings.radix_eviction_policy, settings.radix_eviction_policy_config)
+        self.cache = RadixCache(self.capacity, settings.page_size, eviction)
         self._max_running: i64 = settings.max_running_requests
+        self._max_queued: i64 = settings.max_queued_requests
         self._caching: bool = not settings.disable_radix_cache
         self._mixing: bool = settings.enable_mixed_chunk and settings.chunked_prefill_size > 0
         self._ignore_eos = ignore_eos
-        self._waiting = WaitingQueue(self.cache, settings)
+        prioritising: bool = settings.enable_priority_scheduling
+        self._rank_sign: i64 = 0 if not prioritising else 1 if settings.schedule_low_priority_values_first else -1
+        self._preempting: bool = prioritising and not settings.disable_priority_preemption
+        self._preemption_threshold: i64 = settings.priority_scheduling_preemption_threshold
+        self._retracts_by_rank: bool = settings.retraction_policy == "priority"
+        self._receiver = Receiver(settings.scheduler_recv_interval)
+        self._waiting = WaitingQueue(self.cache, settings, seed)
         self._budget = PrefillBudget(self.cache, settings)  # between passes, it holds the last prefill batch
         self._ratio = NewTokenRatio(settings.schedule_conservativeness)
         self._chunked: SglangSequence | None = None
+        self._preempted: list[SglangSequence] = []
         self._full = False  # SGLang's `batch_is_full`: no admission is tried until a request leaves
         self._mixed = False
         self._first_position: i64 = 0
         self._next_position: i64 = 0
 
-    def _enqueue(self, request: Request, now: int) -> i64:
-        prompt = request.input_tokens
-        if prompt + request.max_tokens > self._context_length or prompt >= self._context_length - 6:
-            return TOO_LONG
-        room = min(
-            min(self._context_length, self.capacity) - prompt - 2,
-            self.capacity - self.cache.ceil(prompt) - self.cache.page_size - 1,
-        )
-        if room < 1 or prompt >= self.capacity - 6:
-            return POOL_TOO_SMALL
-        self._waiting.append(SglangSequence(request, now, min(request.max_tokens, room), self.cache.root))
-        return COMPLETED
+    def _sequence(self, request: Request, now: int) -> Sequence:
+        sequence = SglangSequence(request, now, self.door.max_tokens(request), self.cache.root)
+        sequence.rank = request.priority * self._rank_sign
+        return sequence
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        """A full queue turns away the newest of the least urgent, also if that is a retracted request."""
+        sequence.state = WAITING
+        self._waiting.add(cast(SglangSequence, sequence))
+        if self._waiting.size > self._max_queued:
+            self._end(max(self._waiting.sequences, key=_lateness) if self._rank_sign else sequence, QUEUE_FULL)
+
+    def _abort(self, sequence: Sequence) -> None:
+        sequence.fate = leaving_status(sequence.request)
+        if sequence.state == WAITING or sequence is self._chunked:
+            self._end(sequence, sequence.fate)
+            return
+        if sequence.riding:
+            self._go_solo(sequence)
+        sequence.length = sequence.generated + 1
 
     def _schedule(self) -> None:
+        if self._receiver.reads(bool(self._budget.batch)):
+            self._read_inbox()
         if self._budget.batch:
             self._merge_last_prefill()
-        if not self.running:
+        if self._preempting or not self.running:
             self._full = False
         if self._chunked is not None or (self._waiting.size and not self._full):
             self._choose_prefills()
@@ -63,12 +92,18 @@ class SglangEngine(FastEngine):
             self._prefill()
         elif self.running:
             self._decode()
+        elif not self._waiting.size and not self._ahead.launched:
+            self._ratio.reset()
+            self._receiver.idled()
 
     def _horizon(self) -> i64:
-        if self._budget.batch or (self._waiting.size and not self._full):
+        if self._budget.batch or (self._waiting.size and (self._preempting or not self._full)):
             return 0
+        steps = self.cohort.horizon()
+        if self._inbox:
+            steps = min(steps, self._receiver.passes_before_reading())
         cache = self.cache
-        return self.cohort.steps_within((cache.free + cache.evictable) // cache.page_size, self.cohort.horizon())
+        return self.cohort.steps_within((cache.free + cache.evictable) // cache.page_size, steps)
 
     def _settle(self, steps: i64) -> None:
         cache = self.cache
@@ -76,9 +111,7 @@ class SglangEngine(FastEngine):
         cache.make_room((cohort.new_pages(steps - 1) + cohort.size) * cache.page_size)
         cache.free -= cohort.new_pages(steps) * cache.page_size
         self._ratio.decay(steps)
-
-    def _rest(self) -> None:
-        self._ratio.reset()
+        self._receiver.decoded(steps)
 
     # Prefill.
 
@@ -95,36 +128,61 @@ class SglangEngine(FastEngine):
         self._budget.batch.clear()
 
     def _choose_prefills(self) -> None:
-        slots = self._max_running - len(self.running)
-        if slots <= 0 and self._chunked is None:
+        if len(self.running) >= self._max_running and self._chunked is None and not self._preempting:
             self._full = True
             return
         budget = self._budget
         waiting = self._waiting
-        waiting.sort()
-        budget.open(self._expected_output(), len(self.running) if self._mixing else 0)
+        waiting.sort(self.running)
+        ratio = 1.0 if self._ignore_eos else self._ratio.value()
+        reserved = 0.0
+        for sequence in self.running:
+            reserved += self._expected_output(sequence, ratio)
+        budget.open(reserved, len(self.running) if self._mixing else 0)
         if self._chunked is not None:
-            budget.continue_chunk(self._chunked)
-        verdict: i64 = CONTINUE
-        while verdict == CONTINUE and waiting.size and budget.state() != NO_COMPUTE:
-            if len(budget.batch) >= slots:
-                self._full = True
-            if self._full:
-                break
-            verdict = self._admit(waiting.sequences[0])
+            most = budget.chunk_left
+            budget.continue_chunk(
+                self._chunked, waiting.room_for_shorter(self._chunked, most) if waiting.shortest_first else most
+            )
+        self._admit_waiting(ratio)
         self._chunked = budget.cut
-        if verdict == NO_MEMORY:
-            self._full = True
-        if not budget.batch and not self.running and not self._ahead.launched:
+        if not budget.batch and not self.running and not self._ahead.launched and not self._preempted:
             # SGLang would wait for ever for room that an empty pool does not have.
             self._end(waiting.sequences[0], POOL_TOO_SMALL)
+        for victim in self._preempted:
+            self._enqueue(victim)
+        self._preempted.clear()
 
-    def _expected_output(self) -> float:
-        ratio = 1.0 if self._ignore_eos else self._ratio.value()
-        total = 0.0
-        for sequence in self.running:
-            total += float(min(sequence.max_tokens - self.generated(sequence), OUTPUT_CLIP)) * ratio
-        return total
+    def _expected_output(self, sequence: Sequence, ratio: float) -> float:
+        return float(min(sequence.max_tokens - self.generated(sequence), OUTPUT_CLIP)) * ratio
+
+    def _admit_waiting(self, ratio: float) -> None:
+        verdict: i64 = CONTINUE
+        while verdict == CONTINUE and self._waiting.size and self._budget.state() != NO_COMPUTE:
+            head = self._waiting.sequences[0]
+            if len(self._budget.batch) + len(self.running) >= self._max_running:
+                self._full = True
+            if self._full and not (self._preempting and self._preempt_for(head, ratio)):
+                return
+            verdict = self._admit(head)
+        if verdict == NO_MEMORY:
+            self._full = True
+
+    def _preempt_for(self, urgent: SglangSequence, ratio: float) -> bool:
+        """Retract enough requests that are far less urgent, the newest first, or else none."""
+        least = urgent.rank + self._preemption_threshold
+        candidates = [one for one in cast(list[SglangSequence], self.running) if one.rank > least]
+        candidates.sort(key=_lateness, reverse=True)
+        short = float(urgent.known() - urgent.node.end + min(urgent.max_tokens, OUTPUT_CLIP)) - self._budget.room()
+        for count, candidate in enumerate(candidates, 1):
+            short -= self._expected_output(candidate, ratio)
+            if short <= 0:
+                for victim in sorted(candidates[:count], key=lambda one: one.position):
+                    self._budget.unreserve(self._expected_output(victim, ratio))
+                    self._evict_request(victim)
+                    self._preempted.append(victim)
+                return True
+        return False
 
     def _admit(self, sequence: SglangSequence) -> i64:
         budget = self._budget
@@ -142,7 +200,7 @@ class SglangEngine(FastEngine):
         if len(budget.batch) == before:
             self.cache.unlock(sequence.node)
         else:
-            self._waiting.pop()
+            self._waiting.remove(sequence)
             sequence.state = DETACHED
             self._admitted(sequence, sequence.node.end)
         return verdict
@@ -181,11 +239,13 @@ class SglangEngine(FastEngine):
         # A mixed batch has its prefills first, and becomes the running batch as it is.
         if self._mixed:
             self._decode_running()
+            tokens += len(self.running)
             self._first_position -= len(batch)
             position = self._first_position
         else:
             position = self._next_position
             self._next_position += len(batch)
+        self._waiting.prefilled += tokens
         for sequence in batch:
             sequence.position = position
             sequence.uncached = True
@@ -238,24 +298,29 @@ class SglangEngine(FastEngine):
         """Send the requests that have generated least to the back of the queue, until the rest can decode."""
         self._disband()
         self.running.sort(key=lambda sequence: (-sequence.generated, sequence.input_tokens))
+        if self._retracts_by_rank:
+            self.running.sort(key=lambda sequence: cast(SglangSequence, sequence).rank)
         for sequence in self.running:
             sequence.position = self._next_position
             self._next_position += 1
         self.solo = self.running.copy()
         self._full = False
-        while self.running:
-            victim = cast(SglangSequence, self.running[-1])
-            if len(self.running) == 1:
-                self._end(victim, POOL_TOO_SMALL)
-                break
-            self._release(victim)
-            self.cache.make_room(len(self.running) * RETRACT_STEPS)
-            victim.state = WAITING
-            victim.preemptions += 1
-            self._waiting.append(victim)
+        victims = []
+        while len(self.running) > 1:
+            victims.append(cast(SglangSequence, self.running[-1]))
+            self._evict_request(victims[-1])
             if self.cache.make_room(self._decode_tokens()):
                 break
+        if not self.cache.make_room(self._decode_tokens()):
+            self._end(self.running[0], POOL_TOO_SMALL)
         self._ratio.estimate(self.running)
+        for victim in victims:
+            self._enqueue(victim)
+
+    def _evict_request(self, victim: SglangSequence) -> None:
+        self._release(victim)
+        self.cache.make_room(len(self.running) * RETRACT_STEPS)
+        victim.preemptions += 1
 
     # Results.
 
@@ -274,15 +339,20 @@ class SglangEngine(FastEngine):
         if not self._caching:
             return
         sequence.node = self.cache.insert(sequence.runs, tokens, sequence.node)
-        if 0 < self.cache.floor(sequence.input_tokens) < sequence.node.end:
-            self.cache.match(sequence.runs, sequence.input_tokens)  # the answer becomes a node of its own
+        prompt_end = self.cache.floor(sequence.input_tokens)
+        if 0 < prompt_end < sequence.node.end:
+            self.cache.match(sequence.runs, prompt_end)  # the answer becomes a node of its own
+        self.cache.policy.inserted(sequence.node, sequence.inserted, prompt_end, sequence.request.priority)
+        sequence.inserted = sequence.node.end
 
     def _remove(self, sequence: Sequence) -> None:
         if sequence.state == WAITING:
-            self._waiting.pop()
+            self._waiting.remove(cast(SglangSequence, sequence))
             return
         if sequence.state == RUNNING:
             self._full = False
+        if sequence is self._chunked:
+            self._chunked = None
         self._release(cast(SglangSequence, sequence))
 
     def _release(self, sequence: SglangSequence) -> None:
@@ -291,4 +361,8 @@ class SglangEngine(FastEngine):
         self.cache.free += self.cache.ceil(sequence.computed) - sequence.node.end
         self.cache.unlock(sequence.node)
         sequence.node = self.cache.root
-        sequence.computed = 0
+        sequence.computed = sequence.inserted = 0
+
+
+def _lateness(sequence: SglangSequence) -> tuple[int, int]:
+    return sequence.rank, sequence.entry

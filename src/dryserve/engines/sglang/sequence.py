@@ -12,5 +12,8 @@ class SglangSequence(Sequence):
         super().__init__(request, now, max_tokens)
         self.runs = request.text.lineage()
         self.node = root  # where its last match ended; locked from admission on
-        self.chunk: i64 = 0  # its new tokens in the prefill batch being formed
+        self.inserted: i64 = 0  # how much of it has entered the tree since admission
+        self.rank: i64 = 0  # its priority, the most urgent lowest; 0 without priority scheduling
+        self.entry: i64 = 0  # orders the times at which requests last entered the queue
+        self.prefilled_before: i64 = 0  # the queue's count of prefilled tokens at that time
         self.uncached = False  # its prefill has yet to enter the tree

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from dryserve.units import UNLIMITED
+
 
 class SglangSettings(Struct, frozen=True, kw_only=True):
     max_total_tokens: int  # a whole number of pages
@@ -16,3 +18,13 @@ class SglangSettings(Struct, frozen=True, kw_only=True):
     enable_mixed_chunk: bool = False
     disable_radix_cache: bool = False
     disable_overlap_schedule: bool = False
+    enable_priority_scheduling: bool = False
+    schedule_low_priority_values_first: bool = False
+    disable_priority_preemption: bool = False
+    priority_scheduling_preemption_threshold: int = 10
+    retraction_policy: str = "length"
+    max_queued_requests: int = UNLIMITED
+    scheduler_recv_interval: int = 1
+    stream_interval: int = 1
+    radix_eviction_policy: str = "lru"
+    radix_eviction_policy_config: dict[str, int] = {}

@@ -1,6 +1,5 @@
 """vLLM's scheduler. There are no phases: each step lets requests catch up on the tokens that they have."""
 
-from collections import deque
 from typing import cast
 
 from mypy_extensions import i64
@@ -9,8 +8,12 @@ from dryserve.cache.blocks import BlockPool, BlockTable
 from dryserve.cost.base import Cost
 from dryserve.engines.fast import FastEngine
 from dryserve.engines.sequence import RUNNING, WAITING, Sequence
+from dryserve.engines.vllm.cadence import Cadence
+from dryserve.engines.vllm.door import VllmDoor
+from dryserve.engines.vllm.queue import FcfsQueue, PriorityQueue
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.metrics.results import COMPLETED, POOL_TOO_SMALL, TOO_LONG, Results
+from dryserve.metrics.results import Results, leaving_status
+from dryserve.units import UNLIMITED
 from dryserve.workload.request import Request
 
 
@@ -18,6 +21,7 @@ class VllmSequence(Sequence):
     def __init__(self, request: Request, now: int, max_tokens: i64) -> None:
         super().__init__(request, now, max_tokens)
         self.table = BlockTable(request.text)
+        self.prefilling = True  # its last step did not catch up
 
     def wanted(self) -> i64:
         return 0 if self.reaches_max_tokens() else self.known() + self.in_flight - self.computed
@@ -32,84 +36,113 @@ class VllmSequence(Sequence):
 
 class VllmEngine(FastEngine):
     def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings, spans: bool = True) -> None:
-        super().__init__(replica, results, cost, settings.block_size, settings.async_scheduling, spans)
+        door = VllmDoor(settings)
+        super().__init__(replica, results, cost, door, settings.block_size, settings.async_scheduling, spans)
         self.capacity: i64 = settings.num_gpu_blocks - 1
         self.pool = BlockPool(self.capacity, settings.block_size)
         self._block_size: i64 = settings.block_size
-        self._max_model_len: i64 = settings.max_model_len
-        self._max_tokens: i64 = settings.max_num_batched_tokens
-        self._max_seqs: i64 = settings.max_num_seqs
+        self._max_batched: i64 = settings.max_num_batched_tokens
+        self._max_tokens: i64 = min(settings.max_num_batched_tokens, settings.max_num_scheduled_tokens)
+        self._max_seqs: i64 = min(settings.max_num_seqs, settings.max_num_active_seqs)
         self._chunking: bool = settings.enable_chunked_prefill
         self._caching: bool = settings.enable_prefix_caching
         self._reserve_full_prompt: bool = settings.scheduler_reserve_full_isl
-        self._waiting: deque[VllmSequence] = deque()
-        self._budget: i64 = 0
+        self._watermark: i64 = int(settings.watermark * settings.num_gpu_blocks)
+        self._threshold: i64 = settings.long_prefill_token_threshold
+        self._adaptive: bool = settings.long_prefill_token_threshold_adaptive
+        self._waiting = PriorityQueue() if settings.scheduling_policy == "priority" else FcfsQueue()
+        self._cadence = Cadence(settings.prefill_schedule_interval)
         self._admissions: i64 = 0
         self._stalled = False  # decoding alone cannot make the head of the queue fit
+        # Of the pass under way.
+        self._budget: i64 = 0
+        self._longest_chunk: i64 = 0
+        self._decodes_only = False
+        self._prefilled = False
 
-    def _enqueue(self, request: Request, now: int) -> i64:
-        room = self._max_model_len - request.input_tokens
-        if room < 1 or request.max_tokens > self._max_model_len:
-            return TOO_LONG
-        sequence = VllmSequence(request, now, min(request.max_tokens, room))
-        if sequence.input_tokens + sequence.length - 1 > self.capacity * self._block_size:
-            return POOL_TOO_SMALL
-        self._waiting.append(sequence)
-        return COMPLETED
+    def _sequence(self, request: Request, now: int) -> Sequence:
+        return VllmSequence(request, now, self.door.max_tokens(request))
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.state = WAITING
+        self._waiting.add(sequence)
+
+    def _abort(self, sequence: Sequence) -> None:
+        self._end(sequence, leaving_status(sequence.request))
 
     def _schedule(self) -> None:
+        self._read_inbox()
+        self._begin_pass()
         if self.cohort.size and not self._cohort_goes_first():
             self._disband()
-        self._settle(1)
+        self.pool.allocate(self.cohort.new_pages(1))
         self._ride()
-        self._budget = self._max_tokens - self.cohort.size
-        self._stalled = False
+        self._budget -= self.cohort.size
         if self._schedule_running():
             self._schedule_waiting()
+        if self._prefilled:
+            self._cadence.prefilled()
+        elif self.batch.decodes or self.batch.prefills:
+            self._cadence.decoded(1)
 
     def _horizon(self) -> i64:
         cohort = self.cohort
-        if self.unfinished > cohort.size and not self._stalled and cohort.size < min(self._max_seqs, self._max_tokens):
+        admits = self.unfinished > cohort.size and cohort.size < min(self._max_seqs, self._max_tokens)
+        if self._inbox or (admits and not self._stalled):
             return 0
         return cohort.steps_within(self.pool.free, cohort.horizon())
 
     def _settle(self, steps: i64) -> None:
         self.pool.allocate(self.cohort.new_pages(steps))
+        if not self._cadence.holds_back(steps - 1):
+            self._cadence.saw_queue(self.unfinished > self.cohort.size)
+        self._cadence.decoded(steps)
+
+    def _begin_pass(self) -> None:
+        self._budget = self._max_tokens
+        self._stalled = self._prefilled = False
+        self._longest_chunk = UNLIMITED
+        if self._threshold and self.unfinished > 1:
+            self._longest_chunk = max(self._threshold, self._max_batched // self.unfinished if self._adaptive else 0)
+        self._decodes_only = self._cadence.holds_back() and (
+            self.cohort.size > 0 or not all(cast(VllmSequence, one).prefilling for one in self.solo)
+        )
 
     def _cohort_goes_first(self) -> bool:
         """Whether the running pass comes out the same if the riders are served before the rest."""
         blocks = self.cohort.new_pages(1)
-        for solo in self.solo:
-            sequence = cast(VllmSequence, solo)
-            tokens = min(sequence.wanted(), self._max_tokens)
-            blocks += self._blocks(sequence.computed + tokens) - self._blocks(sequence.computed)
-            if tokens > 1 and sequence is not self.running[-1]:
+        for at in range(len(self.solo)):
+            sequence = cast(VllmSequence, self.solo[at])
+            blocks += self._new_blocks(sequence, min(sequence.wanted(), self._max_tokens))
+            if sequence.prefilling and self.running[self.cohort.size + at] is not sequence:
                 return False
         return blocks <= self.pool.free and len(self.running) <= self._max_tokens
 
     def _schedule_running(self) -> bool:
         """Returns whether it did without preemption."""
-        preemptions = False
-        at = 0
-        while at < len(self.solo) and self._budget:
-            sequence = cast(VllmSequence, self.solo[at])
-            at += 1
-            tokens = min(sequence.wanted(), self._budget)
-            if tokens == 0:
+        running = len(self.running)
+        for solo in self.solo.copy():  # a victim may come before or after the request that needs its blocks
+            sequence = cast(VllmSequence, solo)
+            tokens = min(min(sequence.wanted(), self._longest_chunk), self._budget)
+            if tokens == 0 or sequence.state != RUNNING or (self._decodes_only and sequence.prefilling):
                 continue
-            blocks = self._blocks(sequence.computed + tokens) - self._blocks(sequence.computed)
+            blocks = self._new_blocks(sequence, tokens)
             while blocks > self.pool.free and sequence.state == RUNNING:
-                self._preempt(cast(VllmSequence, self.running[-1]))
-                preemptions = True
+                self._preempt(cast(VllmSequence, self._waiting.victim(self.running)))
             if sequence.state == RUNNING:
                 self._grant(sequence, tokens, blocks)
-        return not preemptions
+                self._prefilled = self._prefilled or sequence.prefilling
+        for solo in self.solo:
+            if solo.chunk:
+                self._commit(cast(VllmSequence, solo))
+        return len(self.running) == running
 
     def _schedule_waiting(self) -> None:
         while self._budget and len(self.running) < min(self.unfinished, self._max_seqs):
-            if not self._admit(self._waiting[0]):
-                return
-            self._waiting.popleft()
+            if not self._admit(cast(VllmSequence, self._waiting.head())):
+                break
+        if not self._decodes_only:
+            self._cadence.saw_queue(self.unfinished > len(self.running))
 
     def _admit(self, sequence: VllmSequence) -> bool:
         known = sequence.known()
@@ -120,27 +153,41 @@ class VllmEngine(FastEngine):
             growing = self._publish_riders(sequence)
             hit, unused = self.pool.lookup(sequence.table, (known - 1) // self._block_size)
         computed = hit * self._block_size
-        tokens = min(known - computed, self._budget)
+        if self._decodes_only and computed < known - 1:
+            return False
+        wanted = min(known - computed, self._longest_chunk)
+        tokens = min(wanted, self._budget)
         needed = self._blocks(known if self._reserve_full_prompt else computed + tokens) - hit + unused
-        if needed > self.pool.free or (not self._chunking and computed + tokens < known):
+        if needed + (self._watermark if self.running else 0) > self.pool.free or (
+            tokens < wanted and not self._chunking
+        ):
             self._stalled = not self.solo and not growing
             return False
         if hit:
             self.pool.reuse(sequence.table, hit)
+        self._waiting.remove(sequence)
         self._admissions += 1
         sequence.position = self._admissions
         self._admitted(sequence, computed)
         self._start_running(sequence)
-        self._grant(sequence, tokens, self._blocks(computed + tokens) - hit)
+        self._grant(sequence, tokens, self._new_blocks(sequence, tokens))
+        self._commit(sequence)
+        self._prefilled = self._prefilled or computed < known - 1
         return True
 
     def _grant(self, sequence: VllmSequence, tokens: i64, blocks: i64) -> None:
+        """Blocks can be hit as soon as they are allocated, even if their request is then preempted."""
         self.pool.allocate(blocks)
         self._budget -= tokens
+        sequence.chunk = tokens
         if self._caching and sequence.computed < sequence.input_tokens:
             self._publish_riders(sequence)
-        self._add(sequence, tokens)
-        self._publish(sequence, min(sequence.computed, sequence.known()))
+        self._publish(sequence, min(sequence.computed + tokens, sequence.known()))
+
+    def _commit(self, sequence: VllmSequence) -> None:
+        sequence.prefilling = sequence.chunk < sequence.wanted()
+        self._add(sequence, sequence.chunk)
+        sequence.chunk = 0
 
     def _publish(self, sequence: Sequence, tokens: i64) -> None:
         if self._caching:
@@ -172,21 +219,25 @@ class VllmEngine(FastEngine):
     def _preempt(self, victim: VllmSequence) -> None:
         """It keeps its tokens, the one in flight too, and may hit its own blocks when it returns."""
         self._release(victim)
+        self._budget += victim.chunk
         victim.state = WAITING
-        victim.computed = 0
+        victim.computed = victim.chunk = 0
         victim.preemptions += 1
-        self._waiting.appendleft(victim)
+        self._waiting.put_back(victim)
 
     def _remove(self, sequence: Sequence) -> None:
         if sequence.state == RUNNING:
             self._release(cast(VllmSequence, sequence))
         else:
-            self._waiting.remove(cast(VllmSequence, sequence))
+            self._waiting.remove(sequence)
         self._stalled = False
 
     def _release(self, sequence: VllmSequence) -> None:
         self._stop_running(sequence)
-        self.pool.release(sequence.table, self._blocks(sequence.computed))
+        self.pool.release(sequence.table, self._blocks(sequence.computed + sequence.chunk))
+
+    def _new_blocks(self, sequence: Sequence, tokens: i64) -> i64:
+        return self._blocks(sequence.computed + tokens) - self._blocks(sequence.computed)
 
     def _blocks(self, tokens: i64) -> i64:
         return (tokens + self._block_size - 1) // self._block_size

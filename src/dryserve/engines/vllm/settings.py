@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from dryserve.units import UNLIMITED
+
 
 class VllmSettings(Struct, frozen=True, kw_only=True):
     num_gpu_blocks: int  # with the null block
@@ -13,3 +15,13 @@ class VllmSettings(Struct, frozen=True, kw_only=True):
     enable_prefix_caching: bool = True
     async_scheduling: bool = True
     scheduler_reserve_full_isl: bool = True
+    scheduling_policy: str = "fcfs"
+    watermark: float = 0.0
+    long_prefill_token_threshold: int = 0
+    long_prefill_token_threshold_adaptive: bool = False
+    prefill_schedule_interval: int = 1
+    max_num_active_seqs: int = UNLIMITED
+    max_num_scheduled_tokens: int = UNLIMITED
+    max_num_queued_reqs: int = UNLIMITED
+    max_num_queued_tokens: int = UNLIMITED
+    stream_interval: int = 1

@@ -20,7 +20,7 @@ class Link:
         self._connection = connection
         self._events: list[Tokens | End] = []
         self._encode = json.Encoder().encode
-        self._decode = json.Decoder().decode
+        self._decode = json.Decoder(tuple[int, int]).decode
 
     def receive(self, idle: bool) -> list[Call | Cancel]:
         """Call wherever the scheduler reads its input. If it is `idle`, time jumps to the next message."""
@@ -32,7 +32,6 @@ class Link:
 
     def launch(self, rows: list[int]) -> int:
         """Spend the host's time on a step that is not empty, and return when its result will be ready."""
-        end: int
         self.now, end = self._decode(self._ask(Launch(self.now, self._events, rows)))
         return end
 

@@ -1,0 +1,145 @@
+"""A replica whose scheduler is the engine's own. It decides what runs; the cost model here says how long that takes."""
+
+from collections import deque
+from multiprocessing.connection import Connection
+from typing import Final
+
+from msgspec import json
+from mypy_extensions import i64
+
+from dryserve.cost.base import Batch, Cost
+from dryserve.engines.base import NEVER, Engine
+from dryserve.engines.door import Door
+from dryserve.engines.real.launcher import Launcher
+from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked, Setup, Tokens
+from dryserve.engines.span import Span
+from dryserve.errors import InputError
+from dryserve.metrics.results import CANCELLED, STATUSES, UNKNOWN, Outcome, Results, leaving_status
+from dryserve.workload.request import Request, Run
+
+_FIRST_TOKEN_ID: Final = 1 << 20  # above any vocabulary
+
+
+class RealEngine(Engine):
+    """The process runs ahead until it would read its input, and what it reports waits here until its time has come."""
+
+    def __init__(
+        self, replica: i64, results: Results, cost: Cost, door: Door, launcher: Launcher, setup: Setup, overlap: bool
+    ) -> None:
+        super().__init__(replica, results, door)
+        self._cost = cost
+        self._batch = Batch(cost.window)
+        self._span = Span(overlap)
+        self._gpu_free_at = 0
+        self._launcher = launcher
+        self._connection: Connection = launcher.start_replica(setup)
+        self._decode = json.Decoder(Launch | Parked | Failure).decode
+        self._streams_itself = launcher.engine == "sglang"
+        self._outcomes: dict[int, Outcome] = {}
+        self._serials: dict[Run, int] = {}
+        self._inbox: list[Call | Cancel] = []
+        self._events: deque[Tokens | End] = deque()
+        self._now = 0
+        self._idle = True
+        self._parked = False
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _accept(self, request: Request, now: int) -> Outcome:
+        outcome = self._outcomes[request.index] = Outcome(request, now)
+        prompt = request.input_tokens
+        runs = request.text.at(prompt - 1).lineage()
+        ends = [int(run.start) for run in runs[1:]] + [int(prompt)]
+        ranges = [(self._token(run, run.start), self._token(run, ends[run.depth])) for run in runs]
+        cap = self.door.max_tokens(request)
+        answer = self._token(request.text, prompt)
+        length = min(request.output_tokens, cap)
+        self._post(Call(request.index, now, ranges, answer, length, cap, request.priority, request.routing_key), now)
+        return outcome
+
+    def _token(self, run: Run, position: int) -> int:
+        return _FIRST_TOKEN_ID + self._serials.setdefault(run, len(self._serials)) + position
+
+    def _cancel(self, outcome: Outcome, now: int) -> None:
+        self._post(Cancel(outcome.request.index), now)
+
+    def _post(self, message: Call | Cancel, now: int) -> None:
+        self._inbox.append(message)
+        if self._idle:
+            self._idle = False
+            self._now = max(self._now, now)
+
+    def _next_event(self) -> int:
+        if self._events:
+            return self._events[0].at
+        return NEVER if self._idle else self._now + 1
+
+    def _run(self, until: int) -> None:
+        self._apply(until)
+        while not self._idle and self._now < until:
+            if not self._parked:  # it has only just started
+                self._read()
+            self._send(json.encode(Go(self._now, until, self._inbox)))
+            self._inbox.clear()
+            while self._read():
+                self._apply(until)
+            self._apply(until)
+
+    def _read(self) -> bool:
+        """Take the next message. Returns whether more will follow."""
+        try:
+            message = self._decode(self._connection.recv_bytes())
+        except (EOFError, ConnectionError):
+            message = Failure(f"its process ended. {self._launcher.log()[-300:].strip()}")
+        if isinstance(message, Failure):
+            raise InputError(f"The real {self._launcher.engine} scheduler stopped: {message.message}")
+        self._events.extend(message.events)
+        if isinstance(message, Launch):
+            self._launch(message.now, message.rows)
+            return True
+        if self._parked:
+            self._now, self._idle = message.now, message.idle
+        self._parked = True
+        return False
+
+    def _send(self, data: bytes) -> None:
+        try:
+            self._connection.send_bytes(data)
+        except ConnectionError:
+            self._read()  # which says why
+
+    def _launch(self, now: int, rows: list[int]) -> None:
+        batch = self._batch
+        batch.clear()
+        for at in range(0, len(rows), 3):
+            batch.add(rows[at + 1], rows[at + 2])
+            outcome = self._outcomes[rows[at]]
+            if outcome.admitted_at == UNKNOWN:
+                outcome.admitted_at = now
+                outcome.cached_tokens = rows[at + 2] - rows[at + 1]
+        span = self._span
+        span.plan(now, self._gpu_free_at, self._cost.host_time(batch), self._cost.gpu_time(batch)[0], 0, 1)
+        self._gpu_free_at = span.end(0)
+        self._send(b"[%d,%d]" % (now + int(span.host), self._gpu_free_at))
+        if self.logs_steps:
+            self._log_step(span.start(0), span.end(0), list(zip(rows[::3], rows[1::3], rows[2::3], strict=True)))
+
+    def _apply(self, until: int) -> None:
+        while self._events and self._events[0].at <= until:
+            event = self._events.popleft()
+            if isinstance(event, Tokens):
+                self._take_tokens(event.at, event.ids, event.totals)
+            else:
+                outcome = self._outcomes.pop(event.id)
+                outcome.preemptions = event.preemptions
+                status: i64 = STATUSES.index(event.status)
+                self._report(outcome, leaving_status(outcome.request) if status == CANCELLED else status, event.at)
+
+    def _take_tokens(self, now: int, ids: list[int], totals: list[int]) -> None:
+        for at, index in enumerate(ids):
+            outcome = self._outcomes[index]
+            outcome.generated = totals[at]
+            last = outcome.generated == min(outcome.request.output_tokens, self.door.max_tokens(outcome.request))
+            if outcome.generated > outcome.sent:
+                self._stream(outcome, now, last or self._streams_itself)

@@ -1,0 +1,50 @@
+from hypothesis import strategies as st
+from real.cases import MODEL, pick, spell
+
+POLICIES = (
+    None,
+    None,
+    None,
+    "lof",
+    "lof",
+    "lpm",
+    "dfs-weight",
+    "hrrn",
+    "random",
+    "routing-key",
+    "shortest-prefill-first",
+)
+EVICTION_OPTIONS = {"slru": '{"protected_threshold": 3}', "tlru": '{"threshold": 120, "next_prompt_estimate": 30}'}
+
+
+@st.composite
+def commands(draw):
+    policy, eviction = draw(pick(*POLICIES)), draw(pick(None, None, None, "lfu", "slru", "priority", "tlru"))
+    flags = {
+        "context-length": 512,
+        "max-total-tokens": draw(pick(20000, 256, 448, 640, 1200)),
+        "page-size": draw(pick(None, None, 4, 16)),
+        "chunked-prefill-size": draw(pick(None, 48, 96, -1)),
+        "max-prefill-tokens": draw(pick(None, None, 128)),
+        "max-running-requests": draw(pick(None, None, 4, 12)),
+        "prefill-max-requests": draw(pick(*[None] * 5, 2)),
+        "schedule-policy": policy,
+        "schedule-conservativeness": draw(pick(None, 0.05, 0.3)),
+        "enable-mixed-chunk": draw(pick(None, None, True)),
+        "disable-radix-cache": draw(pick(*[None] * 5, True)) if policy != "shortest-prefill-first" else None,
+        "disable-overlap-schedule": draw(pick(None, None, True)),
+        "max-queued-requests": draw(pick(*[None] * 5, 5)),
+        "scheduler-recv-interval": draw(pick(*[None] * 4, 7, 1200)),
+        "stream-interval": draw(pick(None, None, None, 5)),
+        "radix-eviction-policy": eviction,
+        "radix-eviction-policy-config": draw(pick(None, EVICTION_OPTIONS.get(eviction))),
+    }
+    if policy in (None, "lof") and draw(st.booleans()):
+        flags |= {
+            "enable-priority-scheduling": True,
+            "schedule-low-priority-values-first": draw(pick(None, True)),
+            "disable-priority-preemption": draw(pick(None, None, True)),
+            "priority-scheduling-preemption-threshold": draw(pick(None, 0, 30)),
+            "retraction-policy": draw(pick(None, "priority")),
+        }
+    return ["sglang", "serve", "--model-path", MODEL, *spell(flags)]

@@ -1,0 +1,28 @@
+"""The fast schedulers against the real ones. DRYSERVE_DIFFERENTIAL_CASES says how many scenarios each gets."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from real import cases_sglang, cases_vllm
+from real.cases import cases, write
+
+from dryserve.report.verdict import format_verdict
+from dryserve.scenario.load import load_scenario
+from dryserve.verification import verify
+
+COMMANDS = {"vllm": cases_vllm.commands(), "sglang": cases_sglang.commands()}
+CASES = int(os.environ.get("DRYSERVE_DIFFERENTIAL_CASES", "40"))
+
+
+@pytest.mark.parametrize("engine", COMMANDS)
+def test_random_scenarios_are_identical_step_by_step(engine, launcher, tmp_path):
+    started = launcher(engine)
+
+    @settings(max_examples=CASES, suppress_health_check=list(HealthCheck), report_multiple_bugs=False)
+    @given(cases(COMMANDS[engine]))
+    def compare(case):
+        verdict = verify(load_scenario(write(case, tmp_path)), started)
+        assert verdict.difference is None, format_verdict(verdict)
+
+    compare()
