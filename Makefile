@@ -4,7 +4,7 @@ DEV := .venv/bin
 COMPILED := .venv-compiled/bin
 SOURCES := $(shell find src/dryserve -name '*.py' -o -name '*.json')
 
-.PHONY: demo test lint test-interpreted test-compiled compiled clean
+.PHONY: demo test lint test-interpreted test-compiled compiled engines clean
 
 demo: compiled
 	$(COMPILED)/dryserve run examples/chat.yaml
@@ -17,15 +17,19 @@ lint: .venv/ready
 	$(DEV)/mypy
 	$(DEV)/lint-imports
 
+# The real engines are slow, so tests/real runs in the compiled pass only. It skips what needs an absent engine.
 test-interpreted: .venv/ready
-	$(DEV)/pytest -q -n auto
+	$(DEV)/pytest -q -n auto --ignore=tests/real
 
 test-compiled: compiled
 	$(COMPILED)/pip install -q pytest pytest-xdist hypothesis numpy
 	$(COMPILED)/dryserve --version | grep compiled
-	$(COMPILED)/pytest -q -n auto
+	$(COMPILED)/pytest -q -n auto -rfEs
 
 compiled: .venv-compiled/ready
+
+engines: compiled
+	$(COMPILED)/dryserve engines install vllm sglang
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
