@@ -71,6 +71,12 @@ def _check_policies(settings: SglangSettings) -> None:
     ):
         takes = f"whole numbers for {' and '.join(known)}" if known else "nothing"
         raise InputError(f"--radix-eviction-policy-config: {settings.radix_eviction_policy} takes {takes}.")
+    estimate = options.get("next_prompt_estimate", 0)
+    if settings.radix_eviction_policy == "tlru" and not 0 <= estimate < options.get("threshold", 0):
+        raise InputError(
+            "--radix-eviction-policy tlru needs a threshold above its next_prompt_estimate, as in "
+            """--radix-eviction-policy-config '{"threshold": 4096, "next_prompt_estimate": 512}'."""
+        )
 
 
 def _tier(replica: Replica) -> tuple[int, ...]:
