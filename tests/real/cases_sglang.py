@@ -14,7 +14,10 @@ POLICIES = (
     "routing-key",
     "shortest-prefill-first",
 )
-EVICTION_OPTIONS = {"slru": '{"protected_threshold": 3}', "tlru": '{"threshold": 120, "next_prompt_estimate": 30}'}
+EVICTION_OPTIONS = {
+    "slru": (None, '{"protected_threshold": 3}'),
+    "tlru": ('{"threshold": 120, "next_prompt_estimate": 30}', '{"threshold": 40}'),
+}
 
 
 @st.composite
@@ -37,9 +40,12 @@ def commands(draw):
         "scheduler-recv-interval": draw(pick(*[None] * 4, 7, 1200)),
         "stream-interval": draw(pick(None, None, None, 5)),
         "radix-eviction-policy": eviction,
-        "radix-eviction-policy-config": draw(pick(None, EVICTION_OPTIONS.get(eviction))),
+        "radix-eviction-policy-config": draw(pick(*EVICTION_OPTIONS.get(eviction, [None]))),
     }
-    if policy in (None, "lof") and draw(st.booleans()):
+    if draw(pick(False, False, True)):  # an optimist with a small pool, which retracts
+        flags |= {"max-total-tokens": draw(pick(256, 320, 448)), "schedule-conservativeness": 0.01}
+        flags["max-running-requests"] = None
+    if policy in (None, "lof") and draw(pick(False, True, True)):
         flags |= {
             "enable-priority-scheduling": True,
             "schedule-low-priority-values-first": draw(pick(None, True)),

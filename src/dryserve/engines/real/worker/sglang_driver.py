@@ -10,6 +10,8 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Any, NoReturn
 
+from msgspec import json, structs
+
 from . import stand_ins
 from .link import Link, UnsupportedError
 from .protocol import Setup
@@ -46,7 +48,9 @@ def prepare() -> None:
         import_module(f"sglang.srt.{name}")
     for module in iter_modules(import_module("sglang.srt.arg_groups").__path__):
         import_module(f"sglang.srt.arg_groups.{module.name}")
+    import_module("transformers.models.llama.configuration_llama")
     _parser()
+    _cache_fields()
     gc.freeze()
     gc.enable()
 
@@ -79,6 +83,14 @@ def _apply_hooks() -> None:
         raise UnsupportedError(f"dryserve's hooks do not fit this SGLang: {', '.join(missing)}")
 
 
+def _cache_fields() -> None:
+    """SGLang lists its hundreds of flags several times as it starts, and msgspec evaluates their types each time."""
+    from sglang.srt.server_args import ServerArgs
+
+    listed, fields = structs.fields(ServerArgs), structs.fields
+    structs.fields = lambda kind: listed if kind is ServerArgs else fields(kind)  # type: ignore[assignment]
+
+
 @cache
 def _parser() -> ArgumentParser:
     from sglang.srt.server_args import ServerArgs
@@ -89,11 +101,14 @@ def _parser() -> ArgumentParser:
 
 
 def _words(flags: dict[str, Any]) -> list[str]:
-    return [
-        "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
-        for name, value in flags.items()
-        if value is not None and value is not False
-    ]
+    words = []
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        if value is True:
+            words.append(flag)
+        elif value is not None and value is not False:
+            words.append(f"{flag}={value if isinstance(value, str) else json.encode(value).decode()}")
+    return words
 
 
 def _build_scheduler(setup: Setup) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.managers.schedule_batch import FINISH_MATCHED_TOKEN
@@ -11,7 +11,8 @@ from sglang.srt.plugins.hook_registry import HookType
 from . import sglang_gpu as gpu
 from .sglang_replica import Replica
 
-replica: Replica  # SGLang's configuration is global, so a process holds one scheduler
+# Set once the scheduler is built. SGLang's configuration is global, so a process holds only one.
+replica = cast(Replica, None)
 _queue_entries = count(1)
 
 
