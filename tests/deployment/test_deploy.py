@@ -10,6 +10,7 @@ from dryserve.cost.base import Batch
 from dryserve.deployment.deploy import deploy
 from dryserve.errors import InputError
 from dryserve.scenario.command import Command
+from dryserve.scenario.load import load_scenario
 from dryserve.scenario.schema import Scenario, StepTime
 from dryserve.units import GIB, US
 
@@ -168,7 +169,7 @@ def test_sglang_pool_and_request_cap():
 
 def test_sglang_values_that_mean_something_else():
     resolved = sglang(chunked_prefill_size=-1, schedule_policy="lof").settings
-    assert (resolved.chunked_prefill_size, resolved.schedule_policy) == (0, "fcfs")
+    assert (resolved.chunked_prefill_size, resolved.schedule_policy) == (0, "lof")
 
 
 def test_mla_kernels_on_blackwell_need_larger_blocks():
@@ -215,3 +216,21 @@ def test_a_length_past_the_models_needs_the_engines_variable():
 def test_refusals_name_the_remedy(engine, keys, message):
     with pytest.raises(InputError, match=message):
         start(engine, **keys)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("vllm serve {} --max-num-seqs 4 --max-num-active-seqs 5", "above --max-num-seqs"),
+        ("vllm serve {} --max-model-len 100 --long-prefill-token-threshold 101", "above --max-model-len"),
+        ("vllm serve {} --no-enable-chunked-prefill --max-model-len 100 --max-num-scheduled-tokens 99", "for ever"),
+        ("sglang serve --model-path {} --schedule-policy priority", "Use --enable-priority-scheduling"),
+        ("sglang serve --model-path {} --schedule-policy lpm --enable-priority-scheduling", "fcfs or lof"),
+        ("sglang serve --model-path {} --retraction-policy priority", "needs --enable-priority-scheduling"),
+        ("sglang serve --model-path {} --schedule-policy shortest-prefill-first --disable-radix-cache", "radix"),
+        ("""sglang serve --model-path {} --radix-eviction-policy-config '{{"threshold": 1}}'""", "takes nothing"),
+    ],
+)
+def test_scheduling_flags_that_contradict_each_other(command, message):
+    with pytest.raises(InputError, match=message):
+        deploy(load_scenario({"gpu": "h100-sxm", "serve": command.format("Qwen/Qwen3-8B")}))

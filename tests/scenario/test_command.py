@@ -123,7 +123,6 @@ def test_only_what_bears_on_speed_and_differs_from_the_default_is_unmodelled():
         "--distributed-executor-backend",
     ]
     assert sglang("--schedule-policy lpm").unmodelled == []
-    assert sglang("--schedule-policy lof").unmodelled == ["--schedule-policy"]
 
 
 def test_flags_of_older_releases():
