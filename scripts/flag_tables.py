@@ -13,6 +13,10 @@ import json
 import os
 import sys
 from importlib.metadata import version
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+STAND_INS = Path(__file__).resolve().parents[1] / "src/dryserve/engines/real/worker/stand_ins.py"
 
 # What a flag's converter makes of these texts tells its kind, whatever the converter is called.
 PROBES = [("auto", -1, "size_or_auto"), ("2k", 2000, "size"), ("2.5", 2.5, "float"), ("2", 2, "int")]
@@ -36,6 +40,11 @@ def vllm_parser():
 
 
 def sglang_parser():
+    # Loaded by its path, since the engine's environment does not hold dryserve.
+    spec = spec_from_file_location("stand_ins", STAND_INS)
+    stand_ins = module_from_spec(spec)
+    spec.loader.exec_module(stand_ins)
+    stand_ins.install()
     from sglang.srt.environ import EnvField, Envs
     from sglang.srt.server_args import ServerArgs
 
