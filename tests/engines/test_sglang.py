@@ -3,6 +3,8 @@
 import pytest
 from rig import Rig, call, sglang
 
+from dryserve.metrics.summary import summarise
+from dryserve.units import MS
 from dryserve.workload.request import Run
 
 
@@ -85,3 +87,113 @@ def test_refusals_have_their_reason_and_answers_stop_at_the_pool():
     rig = Rig(sglang(context_length=50, max_total_tokens=30), [call(0, 20, 31), call(0, 24, 1), call(0, 20, 20)])
     assert rig.column("status") == ["too-long", "pool-too-small", "completed"]
     assert rig.column("output_tokens") == [0, 0, 8]
+
+
+@pytest.mark.parametrize(
+    ("settings", "order"),
+    [
+        ({}, [0, 1, 2]),
+        ({"schedule_policy": "lof"}, [1, 0, 2]),
+        ({"schedule_policy": "shortest-prefill-first"}, [2, 1, 0]),
+        ({"schedule_policy": "hrrn"}, [0, 2, 1]),  # nobody has waited at first; then the shortest gains fastest
+        ({"enable_priority_scheduling": True}, [2, 0, 1]),
+        ({"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}, [1, 0, 2]),
+    ],
+)
+def test_queue_orders(settings, order):
+    requests = [call(0, 30, 1, None, 5, priority=1), call(0, 20, 1, None, 9), call(0, 10, 1, priority=2)]
+    assert admission_order(Rig(plain(prefill_max_requests=1, **settings), requests)) == order
+
+
+def test_random_shuffles_the_queue_the_same_way_each_run():
+    settings, requests = plain(schedule_policy="random", prefill_max_requests=1), [call(0, 5, 1) for _ in range(8)]
+    order = admission_order(Rig(settings, requests))
+    assert order != sorted(order)
+    assert order == admission_order(Rig(settings, requests))
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [0, 1, 2]), ("routing-key", [0, 2, 1])])
+def test_routing_key_prefers_the_key_that_is_running(policy, order):
+    requests = [call(0, 5, 9, routing_key="b"), call(1, 5, 1, routing_key="a"), call(1, 5, 1, routing_key="b")]
+    assert admission_order(Rig(plain(schedule_policy=policy, prefill_max_requests=1), requests)) == order
+
+
+def test_shortest_prefill_first_shrinks_the_open_chunk_for_a_short_request():
+    rig = Rig(plain(schedule_policy="shortest-prefill-first", chunked_prefill_size=8), [call(0, 20, 1), call(1, 3, 1)])
+    assert rig.batches() == [[(0, 8, 8)], [(0, 5, 13), (1, 3, 3)], [(0, 7, 20)]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "preemptions", "wait_ms"),
+    [
+        ({}, 1, 0),
+        ({"disable_priority_preemption": True}, 0, 8),
+        ({"priority_scheduling_preemption_threshold": 11}, 0, 8),
+    ],
+)
+def test_a_far_more_urgent_request_preempts(settings, preemptions, wait_ms):
+    settings = plain(enable_priority_scheduling=True, max_running_requests=1, **settings)
+    rig = Rig(settings, [call(0, 5, 10), call(2, 5, 1, priority=11)])
+    assert rig.column("preemptions") == [preemptions, 0]
+    assert rig.column("queue_ms") == [0, wait_ms]
+
+
+@pytest.mark.parametrize(("policy", "preemptions"), [("length", [0, 1]), ("priority", [1, 0])])
+def test_retraction_takes_the_youngest_or_the_least_urgent(policy, preemptions):
+    settings = plain(
+        max_total_tokens=70, schedule_conservativeness=0.1, enable_priority_scheduling=True, retraction_policy=policy
+    )
+    assert Rig(settings, [call(0, 10, 40), call(2, 10, 40, priority=1)]).column("preemptions") == preemptions
+
+
+@pytest.mark.parametrize(("prioritising", "refused"), [(False, 2), (True, 1)])
+def test_a_full_queue_turns_away_the_newest_of_the_least_urgent(prioritising, refused):
+    settings = plain(max_queued_requests=2, enable_priority_scheduling=prioritising)
+    statuses = Rig(settings, [call(0, 5, 1), call(0, 5, 1), call(0, 5, 1, priority=1)]).column("status")
+    assert statuses == ["queue-full" if at == refused else "completed" for at in range(3)]
+
+
+@pytest.mark.parametrize(("interval", "wait_ms"), [(1, 0), (5, 4)])
+def test_input_is_read_after_a_prefill_and_then_every_so_many_decodes(interval, wait_ms):
+    rig = Rig(plain(scheduler_recv_interval=interval), [call(0, 5, 20), call(2, 5, 1)])
+    assert rig.column("queue_ms") == [0, wait_ms]
+
+
+@pytest.mark.parametrize(("interval", "longest_ms"), [(1, 2), (4, 1.25)])
+def test_tokens_streamed_together_share_a_stall(interval, longest_ms):
+    rig = Rig(plain(stream_interval=interval), [call(0, 5, 9), call(2, 5, 1)])
+    assert summarise(rig.results, None, False)["p99_itl_ms"] == pytest.approx(longest_ms, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("policy", "options", "hits"),
+    [
+        ("lru", {}, [0, 10, 20]),
+        ("lfu", {}, [20, 0, 20]),
+        ("slru", {}, [20, 0, 20]),
+        ("slru", {"protected_threshold": 3}, [0, 10, 20]),
+        ("priority", {}, [20, 10, 0]),
+        ("tlru", {"threshold": 15}, [20, 0, 20]),
+        ("tlru", {"threshold": 15, "next_prompt_estimate": 6}, [0, 10, 20]),
+    ],
+)
+def test_eviction_policies(policy, options, hits):
+    """The oldest prompt was used twice, the next is short, and the newest has the lowest priority. One must go."""
+    texts = [(Run(), 20), (Run(), 10), (Run(), 20)]
+    requests = [call(0, 20, 1, texts[0]), call(1, 21, 1, texts[0]), call(2, 10, 1, texts[1])]
+    requests += [call(3, 20, 1, texts[2], priority=-1), call(4, 11, 1)]
+    settings = plain(max_total_tokens=60, radix_eviction_policy=policy, radix_eviction_policy_config=options)
+    probes = [Rig(settings, [*requests, call(9, text[1] + 1, 1, text)]) for text in texts]
+    assert [probe.column("cached_tokens")[-1] for probe in probes] == hits
+
+
+def test_an_early_eos_wastes_one_row_under_overlap():
+    assert Rig(sglang(), [call(0, 5, 2)]).batches() == [[(0, 5, 5)], [(0, 1, 6)]]
+    assert Rig(sglang(), [call(0, 5, 2, max_tokens=9)]).batches() == [[(0, 5, 5)], [(0, 1, 6)], [(0, 1, 7)]]
+
+
+def test_a_client_that_leaves_ends_a_waiting_request_at_once_and_a_running_one_a_token_later():
+    requests = [call(0, 5, 20, patience_ns=3_000_000), call(0, 5, 20, patience_ns=2_000_000)]
+    rig = Rig(plain(max_running_requests=1), requests)
+    assert rig.ends == [(1, 2 * MS), (0, 4 * MS)]
+    assert rig.column("output_tokens") == [4, 0]
