@@ -3,6 +3,7 @@
 import pytest
 from rig import Rig, call, vllm
 
+from dryserve.units import MS
 from dryserve.workload.request import Run
 
 
@@ -74,3 +75,93 @@ def test_refusals_have_their_reason_and_answers_stop_at_the_context_length():
     rig = Rig(vllm(max_model_len=20, num_gpu_blocks=5), requests)
     assert rig.column("status") == ["too-long", "too-long", "no-tokens", "pool-too-small", "completed"]
     assert Rig(vllm(max_model_len=20), [call(0, 15, 10)]).column("output_tokens") == [5]
+
+
+@pytest.mark.parametrize(("policy", "queued"), [("fcfs", [0, 1, 2]), ("priority", [2, 0, 1])])
+def test_lower_priority_values_go_first_and_ties_in_order(policy, queued):
+    settings = vllm(scheduling_policy=policy, max_num_seqs=1, async_scheduling=False)
+    assert Rig(settings, [call(0, 4, 1, priority=5), call(0, 4, 1), call(0, 4, 1)]).column("queue_ms") == queued
+
+
+@pytest.mark.parametrize(("policy", "victims"), [("fcfs", [0, 1]), ("priority", [1, 0])])
+def test_priority_preempts_the_least_urgent_even_if_it_is_already_in_the_batch(policy, victims):
+    settings = vllm(scheduling_policy=policy, num_gpu_blocks=5, async_scheduling=False)
+    rig = Rig(settings, [call(0, 5, 4, priority=5), call(1, 8, 2)])
+    # The second request needs a fifth block, after the first has been given its token.
+    assert rig.batches()[2] == ([(1, 1, 9)] if policy == "priority" else [(0, 1, 7)])
+    assert rig.column("preemptions") == victims
+
+
+@pytest.mark.parametrize(("watermark", "queued"), [(0.0, 0), (0.2, 0), (0.3, 3)])
+def test_the_watermark_keeps_blocks_free_while_others_run(watermark, queued):
+    # Of 9 blocks, the first request takes 2 and the second 5. The watermark is a share of 10.
+    settings = vllm(num_gpu_blocks=10, watermark=watermark, async_scheduling=False)
+    assert Rig(settings, [call(0, 5, 3), call(0, 20, 1)]).column("queue_ms") == [0, queued]
+
+
+def test_the_watermark_does_not_hold_back_a_lone_request():
+    assert Rig(vllm(num_gpu_blocks=10, watermark=0.9), [call(0, 20, 1)]).column("ttft_ms") == [1]
+
+
+@pytest.mark.parametrize(("threshold", "adaptive", "chunk"), [(0, False, 30), (6, False, 6), (6, True, 20)])
+def test_long_prompts_are_cut_until_they_are_alone(threshold, adaptive, chunk):
+    settings = vllm(
+        max_num_batched_tokens=40,
+        long_prefill_token_threshold=threshold,
+        long_prefill_token_threshold_adaptive=adaptive,
+        async_scheduling=False,
+    )
+    rest = [[(0, 30 - chunk, 30)]] if threshold else []
+    assert Rig(settings, [call(0, 30, 1), call(0, 4, 1)]).batches() == [[(0, chunk, chunk), (1, 4, 4)], *rest]
+
+
+@pytest.mark.parametrize(("interval", "queued"), [(1, 0), (4, 3)])
+def test_the_prefill_interval_holds_prompts_back_while_others_decode(interval, queued):
+    settings = vllm(prefill_schedule_interval=interval, async_scheduling=False)
+    assert Rig(settings, [call(0, 4, 9), call(1, 4, 1)]).column("queue_ms") == [0, queued]
+
+
+def test_a_prompt_of_one_token_starts_no_prefill_interval():
+    settings = vllm(prefill_schedule_interval=4, async_scheduling=False)
+    assert Rig(settings, [call(0, 1, 9), call(1, 4, 1)]).column("queue_ms") == [0, 0]
+
+
+def test_a_backlog_waives_the_prefill_interval():
+    settings = vllm(prefill_schedule_interval=4, max_num_batched_tokens=8, async_scheduling=False)
+    assert Rig(settings, [call(0, 8, 9), call(0, 4, 1)]).column("queue_ms") == [0, 1]
+
+
+def test_max_num_active_seqs_lowers_the_number_that_run():
+    rig = Rig(vllm(max_num_active_seqs=1, async_scheduling=False), [call(0, 4, 3), call(0, 4, 1)])
+    assert rig.column("queue_ms") == [0, 3]
+
+
+def test_max_num_scheduled_tokens_lowers_the_budget():
+    assert Rig(vllm(max_num_scheduled_tokens=8), [call(0, 12, 1)]).batches() == [[(0, 8, 8)], [(0, 4, 12)]]
+
+
+def test_max_num_queued_reqs_counts_those_that_run():
+    rig = Rig(vllm(max_num_queued_reqs=1), [call(0, 4, 5), call(3, 4, 1), call(9, 4, 1)])
+    assert rig.column("status") == ["completed", "queue-full", "completed"]
+
+
+def test_max_num_queued_tokens_counts_prompts_until_their_first_token():
+    rig = Rig(vllm(max_num_queued_tokens=8), [call(0, 7, 9), call(0, 7, 9), call(0, 1, 1), call(1, 1, 1)])
+    assert rig.column("status") == ["completed", "completed", "queue-full", "completed"]
+
+
+def test_tokens_that_are_streamed_together_share_their_gap():
+    # Each step takes 1 ms more than the last, so the gaps are 2, 3, 4 and 5 ms, and in pairs 2.5 and 4.5.
+    for interval, longest in ((1, 5), (2, 4.5)):
+        rig = Rig(vllm(stream_interval=interval), [call(0, 1, 5)], (0, 0, MS, 0))
+        assert rig.results.gaps.statistics(MS)["p99"] == pytest.approx(longest, abs=0.05)
+        assert rig.column("e2e_ms") == [15]
+
+
+@pytest.mark.parametrize(("cancels", "status"), [(True, "cancelled"), (False, "timed-out")])
+def test_a_client_that_leaves_frees_its_place_at_the_next_pass(cancels, status):
+    leaver = call(0, 4, 50, patience_ns=2_500_000, cancels=cancels)
+    rig = Rig(vllm(max_num_seqs=1, async_scheduling=False), [leaver, call(0, 4, 1)])
+    assert rig.column("status") == [status, "completed"]
+    assert rig.column("output_tokens") == [3, 1]
+    assert rig.column("queue_ms") == [0, 3]

@@ -6,7 +6,7 @@ from mypy_extensions import i64
 class Cadence:
     def __init__(self, interval: i64) -> None:
         self._interval = interval
-        self._since_prefill: i64 = 0  # steps
+        self._since_prefill = interval  # steps; nothing is held back before the first prefill
         self._backlog = False  # the last pass that could admit left requests waiting, which waives the interval
 
     def holds_back(self, ahead: i64 = 0) -> bool:
