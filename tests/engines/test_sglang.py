@@ -105,6 +105,12 @@ def test_queue_orders(settings, order):
     assert admission_order(Rig(plain(prefill_max_requests=1, **settings), requests)) == order
 
 
+def test_decode_steps_count_as_waiting_for_hrrn():
+    # No prefill runs while the two wait, yet the later and shorter one overtakes.
+    requests = [call(0, 5, 9), call(2, 30, 1), call(3, 10, 1)]
+    assert admission_order(Rig(plain(schedule_policy="hrrn", max_running_requests=1), requests)) == [0, 2, 1]
+
+
 def test_random_shuffles_the_queue_the_same_way_each_run():
     settings, requests = plain(schedule_policy="random", prefill_max_requests=1), [call(0, 5, 1) for _ in range(8)]
     order = admission_order(Rig(settings, requests))

@@ -24,7 +24,8 @@ class WaitingQueue:
     def __init__(self, cache: RadixCache, settings: SglangSettings, seed: int) -> None:
         self.sequences: deque[SglangSequence] = deque()
         self.size: i64 = 0
-        self.prefilled: i64 = 0  # tokens of prefill batches so far, which is hrrn's clock
+        self._prefilled: i64 = 0  # SGLang's count of prefilled tokens, which is hrrn's clock
+        self._tokens_per_decode: i64 = 0
         policy = settings.schedule_policy
         self._policy: str = "fcfs" if settings.disable_radix_cache and policy in _CACHE_AWARE else policy
         self.shortest_first = self._policy == "shortest-prefill-first"
@@ -41,7 +42,7 @@ class WaitingQueue:
     def add(self, sequence: SglangSequence) -> None:
         self._entries += 1
         sequence.entry = self._entries
-        sequence.prefilled_before = self.prefilled
+        sequence.prefilled_before = self._prefilled
         self.size += 1
         if self._ranked:
             insort(self.sequences, sequence, key=self._place)
@@ -54,6 +55,15 @@ class WaitingQueue:
         else:
             self.sequences.remove(sequence)
         self.size -= 1
+
+    def count_prefill(self, tokens: i64, becomes_running_batch: bool) -> None:
+        self._prefilled += tokens
+        if becomes_running_batch:
+            self._tokens_per_decode = tokens
+
+    def count_decodes(self, steps: i64) -> None:
+        """The running batch keeps the token count of the prefill that began it, and SGLang adds that at every step."""
+        self._prefilled += steps * self._tokens_per_decode
 
     def sort(self, running: list[Sequence]) -> None:
         if self.size == 0:
@@ -111,7 +121,7 @@ class WaitingQueue:
 
     def _response_ratio(self, sequence: SglangSequence) -> float:
         uncached = sequence.input_tokens - _matched(sequence)
-        return float(self.prefilled - sequence.prefilled_before) / float(uncached) if uncached > 0 else float("inf")
+        return float(self._prefilled - sequence.prefilled_before) / float(uncached) if uncached > 0 else float("inf")
 
     def _refresh(self) -> None:
         """Now and then, keep the prefixes of the next requests from being evicted."""

@@ -112,6 +112,7 @@ class SglangEngine(FastEngine):
         cache.free -= cohort.new_pages(steps) * cache.page_size
         self._ratio.decay(steps)
         self._receiver.decoded(steps)
+        self._waiting.count_decodes(steps)
 
     # Prefill.
 
@@ -245,7 +246,7 @@ class SglangEngine(FastEngine):
         else:
             position = self._next_position
             self._next_position += len(batch)
-        self._waiting.prefilled += tokens
+        self._waiting.count_prefill(tokens, self._mixed or not self.running)
         for sequence in batch:
             sequence.position = position
             sequence.uncached = True
@@ -264,7 +265,9 @@ class SglangEngine(FastEngine):
             return  # their KV is about to be freed
         else:
             self._retract()
-        self._decode_running()
+        if self.running:
+            self._waiting.count_decodes(1)
+            self._decode_running()
 
     def _drop_finishing(self) -> bool:
         """Requests whose token in flight reaches `max_tokens` take no further step."""
