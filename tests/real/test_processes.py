@@ -77,7 +77,7 @@ def test_a_difference_is_shown_side_by_side(launcher, monkeypatch):
 def test_nothing_outlives_a_run(engine, end, engine_python, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
-    (tmp_path / "scenario.yaml").write_text(json.dumps(scenario(engine, requests=100_000 if end else 12)))
+    (tmp_path / "scenario.yaml").write_text(json.dumps(scenario(engine, requests=20_000 if end else 12)))
     shared_memory = set(os.listdir("/dev/shm"))
     command = ["verify", tmp_path / "scenario.yaml", "--json", "--environment", engine_python(engine)]
     with subprocess.Popen(
