@@ -10,7 +10,6 @@ from dryserve.cluster.loop import serve
 from dryserve.cluster.routers import RoundRobin
 from dryserve.deployment.deploy import Deployment, deploy
 from dryserve.engines.base import Engine, Listener
-from dryserve.engines.door import Door
 from dryserve.engines.sglang.door import SglangDoor
 from dryserve.engines.sglang.scheduler import SglangEngine
 from dryserve.engines.vllm.door import VllmDoor
@@ -124,15 +123,11 @@ def _real_engines(
         raise InputError(f"scheduler: real starts a process for each replica, at most {_MOST_REAL_REPLICAS}.")
     launcher = launcher or stack.enter_context(Launcher(scenario.serve.engine))
     settings = deployment.settings
-    if isinstance(settings, VllmSettings):
-        door: Door = VllmDoor(settings)
-        overlap = settings.async_scheduling
-    else:
-        door, overlap = SglangDoor(settings), not settings.disable_overlap_schedule
+    door = VllmDoor(settings) if isinstance(settings, VllmSettings) else SglangDoor(settings)
     engines: list[Engine] = []
     for replica in range(scenario.replicas):
         setup = real_setup(scenario, deployment, workload.ignore_eos, _seed(scenario, replica), launcher.folder)
-        engine = RealEngine(replica, results, deployment.cost, door, launcher, setup, overlap)
+        engine = RealEngine(replica, results, deployment.cost, door, launcher, setup)
         stack.callback(engine.close)
         engines.append(engine)
     return engines

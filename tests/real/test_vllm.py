@@ -13,7 +13,7 @@ from dryserve.deployment.deploy import deploy
 from dryserve.deployment.real import real_setup
 from dryserve.engines.base import Listener
 from dryserve.engines.real.worker import vllm_plugin
-from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked
+from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked, Price
 from dryserve.report.verdict import format_verdict
 from dryserve.scenario.load import load_scenario
 from dryserve.simulation import run
@@ -47,7 +47,7 @@ def converse(launcher, flags, messages):
             message = fast_json.decode(connection.recv_bytes(), type=Launch | Parked | Failure)
             heard.append(message)
             if isinstance(message, Launch):
-                connection.send_bytes(fast_json.encode((message.now, message.now + 1)))
+                connection.send_bytes(fast_json.encode(Price(0, 1, 0, 0)))
             elif isinstance(message, Parked) and len(heard) == 1:
                 connection.send_bytes(fast_json.encode(Go(0, 1000, messages)))
             else:
@@ -107,6 +107,19 @@ def test_vllm_resolves_the_same_defaults_from_the_card(gpu, flags, budget, seqs,
     assert real.steps == fast.steps
     assert max(len(rows) for _, _, rows in real.steps) == seqs
     assert sum(new for _, new, _ in real.steps[0][2]) == budget
+
+
+@pytest.mark.parametrize("flags", ["", "--no-async-scheduling", "--stream-interval 3"])
+@pytest.mark.parametrize("model", [MODEL, "openai/gpt-oss-20b"])
+def test_decodes_that_share_one_price_come_out_the_same(model, flags, launcher):
+    # The second model has a window of 128 tokens, which these requests pass.
+    lengths = {"min": 20, "max": 160}
+    workload = {"requests": 20, "rate": 20, "input_tokens": lengths, "output_tokens": lengths, "timeout_s": 0.8}
+    serve = f"vllm serve {model} --max-model-len 512 --num-gpu-blocks-override 4000 {flags}"
+    loaded = load_scenario({"gpu": "h100-sxm", "serve": serve, "workload": workload})
+    fast, real = run(loaded), run(structs.replace(loaded, scheduler="real"), launcher=launcher("vllm"))
+    assert real.requests() == fast.requests()
+    assert real.results.gaps.statistics(1e9) == pytest.approx(fast.results.gaps.statistics(1e9))
 
 
 def test_a_cancel_ends_a_request_at_once_and_an_unknown_one_is_ignored(launcher):

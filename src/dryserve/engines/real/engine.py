@@ -1,6 +1,7 @@
 """A replica whose scheduler is the engine's own. It decides what runs; the cost model here says how long that takes."""
 
 from collections import deque
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Final
 
@@ -8,11 +9,10 @@ from msgspec import json
 from mypy_extensions import i64
 
 from dryserve.cost.base import Batch, Cost
-from dryserve.engines.base import NEVER, Engine
+from dryserve.engines.base import NEVER, Engine, gap
 from dryserve.engines.door import Door
 from dryserve.engines.real.launcher import Launcher
-from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked, Setup, Tokens
-from dryserve.engines.span import Span
+from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked, Price, Setup, Tokens
 from dryserve.errors import InputError
 from dryserve.metrics.results import CANCELLED, STATUSES, UNKNOWN, Outcome, Results, leaving_status
 from dryserve.workload.request import Request, Run
@@ -24,13 +24,11 @@ class RealEngine(Engine):
     """The process runs ahead until it would read its input, and what it reports waits here until its time has come."""
 
     def __init__(
-        self, replica: i64, results: Results, cost: Cost, door: Door, launcher: Launcher, setup: Setup, overlap: bool
+        self, replica: i64, results: Results, cost: Cost, door: Door, launcher: Launcher, setup: Setup
     ) -> None:
         super().__init__(replica, results, door)
         self._cost = cost
         self._batch = Batch(cost.window)
-        self._span = Span(overlap)
-        self._gpu_free_at = 0
         self._launcher = launcher
         self._connection: Connection = launcher.start_replica(setup)
         self._decode = json.Decoder(Launch | Parked | Failure).decode
@@ -96,7 +94,7 @@ class RealEngine(Engine):
             raise InputError(f"The real {self._launcher.engine} scheduler stopped: {message.message}")
         self._events.extend(message.events)
         if isinstance(message, Launch):
-            self._launch(message.now, message.rows)
+            self._launch(message.now, message.gpu_free_at, message.rows)
             return True
         if self._parked:
             self._now, self._idle = message.now, message.idle
@@ -109,7 +107,7 @@ class RealEngine(Engine):
         except ConnectionError:
             self._read()  # which says why
 
-    def _launch(self, now: int, rows: list[int]) -> None:
+    def _launch(self, now: int, gpu_free_at: int, rows: list[int]) -> None:
         batch = self._batch
         batch.clear()
         for at in range(0, len(rows), 3):
@@ -118,28 +116,50 @@ class RealEngine(Engine):
             if outcome.admitted_at == UNKNOWN:
                 outcome.admitted_at = now
                 outcome.cached_tokens = rows[at + 2] - rows[at + 1]
-        span = self._span
-        span.plan(now, self._gpu_free_at, self._cost.host_time(batch), self._cost.gpu_time(batch)[0], 0, 1)
-        self._gpu_free_at = span.end(0)
-        self._send(b"[%d,%d]" % (now + int(span.host), self._gpu_free_at))
+        host = int(self._cost.host_time(batch))
+        gpu, slope, steps = self._cost.gpu_time(batch)
+        # Where steps are logged, each is priced by itself, so a comparison also checks the fast scheduler's spans.
+        repeats = 0 if self.logs_steps or batch.prefills else steps - 1
+        if repeats and batch.decodes_in_window:
+            repeats = min(repeats, *(batch.window - context for context in rows[2::3] if context < batch.window))
+        self._send(json.encode(Price(host, gpu, slope, repeats)))
         if self.logs_steps:
-            self._log_step(span.start(0), span.end(0), list(zip(rows[::3], rows[1::3], rows[2::3], strict=True)))
+            start = max(now + host, gpu_free_at)
+            self._log_step(start, start + int(gpu), list(zip(rows[::3], rows[1::3], rows[2::3], strict=True)))
 
     def _apply(self, until: int) -> None:
         while self._events and self._events[0].at <= until:
             event = self._events.popleft()
             if isinstance(event, Tokens):
-                self._take_tokens(event.at, event.ids, event.totals)
+                self._take_tokens(event)
             else:
                 outcome = self._outcomes.pop(event.id)
                 outcome.preemptions = event.preemptions
                 status: i64 = STATUSES.index(event.status)
                 self._report(outcome, leaving_status(outcome.request) if status == CANCELLED else status, event.at)
 
-    def _take_tokens(self, now: int, ids: list[int], totals: list[int]) -> None:
-        for at, index in enumerate(ids):
+    def _take_tokens(self, event: Tokens) -> None:
+        """Those that stream token after token have equal gaps, which are counted together."""
+        times = [event.at, *event.later]
+        streams_each = self.door.stream_interval == 1
+        last_tokens: list[int] = []  # when each of them had its last
+        for index, total in zip(event.ids, event.totals, strict=True):
             outcome = self._outcomes[index]
-            outcome.generated = totals[at]
-            last = outcome.generated == min(outcome.request.output_tokens, self.door.max_tokens(outcome.request))
-            if outcome.generated > outcome.sent:
-                self._stream(outcome, now, last or self._streams_itself)
+            if streams_each and 0 < outcome.sent == total - 1:
+                last_tokens.append(outcome.token_at)
+                outcome.sent = outcome.generated = total + len(event.later)
+                outcome.token_at = times[-1]
+            else:
+                self._take_each(outcome, total, times)
+        if last_tokens:
+            for before in dict.fromkeys(last_tokens):
+                self.results.gaps.add(gap(before, event.at), 0, 1, last_tokens.count(before))
+            for before, now in pairwise(times):
+                self.results.gaps.add(gap(before, now), 0, 1, len(last_tokens))
+
+    def _take_each(self, outcome: Outcome, total: int, times: list[int]) -> None:
+        length = min(outcome.request.output_tokens, self.door.max_tokens(outcome.request))
+        for generated, now in enumerate(times, total):
+            outcome.generated = generated
+            if generated > outcome.sent:
+                self._stream(outcome, now, generated == length or self._streams_itself)

@@ -53,6 +53,7 @@ class Tokens(Struct, array_like=True, tag="tokens"):
     at: int
     ids: list[int]
     totals: list[int]  # each request's tokens so far
+    later: list[int]  # when each of them got one more; none is past the last `until`
 
 
 class End(Struct, array_like=True, tag="end"):
@@ -63,11 +64,21 @@ class End(Struct, array_like=True, tag="end"):
 
 
 class Launch(Struct, array_like=True, tag="launch"):
-    """Answered with (when the host is done with it, when its result is ready)."""
+    """Answered with a Price."""
 
     now: int
+    gpu_free_at: int
     events: list[Tokens | End]
     rows: list[int]  # id, new tokens and context with them, for each request in turn
+
+
+class Price(Struct, array_like=True):
+    """What a step takes. Up to `repeats` decodes of the same requests may follow unasked, each `slope` longer."""
+
+    host: int
+    gpu: int
+    slope: int
+    repeats: int
 
 
 class Parked(Struct, array_like=True, tag="parked"):
