@@ -52,5 +52,6 @@ def commands(draw):
             "disable-priority-preemption": draw(pick(None, None, True)),
             "priority-scheduling-preemption-threshold": draw(pick(None, 0, 30)),
             "retraction-policy": draw(pick(None, "priority")),
+            "max-running-requests": draw(pick(None, 2, 3)),  # only a lack of slots leads to preemption
         }
     return ["sglang", "serve", "--model-path", MODEL, *spell(flags)]

@@ -1,6 +1,7 @@
 """Every place where dryserve reaches into SGLang. A new release is checked against this table."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any, cast
 
@@ -33,10 +34,14 @@ def _preempt_in_order(original: Callable[..., bool], adder: Any, req: Any) -> bo
     return preempted
 
 
-def _stop_on_last_token(req: Any, tokens: list[int]) -> bool:
+def _keep_stop_token(scheduler: Any, req: Any) -> None:
     """The workload says where an answer ends, even if `ignore_eos` makes the scheduler expect all of it."""
-    stops = req.sampling_params.stop_token_ids
-    if not stops or tokens[-1] not in stops:
+    if req.sampling_params.ignore_eos and req.sampling_params.stop_token_ids:
+        req._check_token_based_finish = partial(_stop_on_last_token, req)
+
+
+def _stop_on_last_token(req: Any, tokens: list[int]) -> bool:
+    if tokens[-1] not in req.sampling_params.stop_token_ids:
         return False
     req.finished_reason = FINISH_MATCHED_TOKEN(matched=tokens[-1])
     req.finished_len = len(req.output_ids)
@@ -55,7 +60,6 @@ _REPLACED: dict[str, Callable[..., Any]] = {
     "model_loader.utils.get_resolved_model_impl": lambda _: ModelImpl.SGLANG,
     "eplb.expert_location.ModelConfigForExpertLocation.from_model_config": _nothing,
     "managers.load_snapshot.create_load_snapshot_writer": _nothing,  # a file in /dev/shm
-    "managers.schedule_batch.Req._check_token_based_finish": _stop_on_last_token,
     "managers.scheduler_components.output_sender.SenderWrapper.send_output": (
         lambda sender, output, req=None: replica.send(output, req)
     ),
@@ -71,6 +75,7 @@ _REPLACED: dict[str, Callable[..., Any]] = {
 _WRAPPED: dict[str, tuple[Any, Callable[..., Any]]] = {
     "managers.schedule_policy.PrefillAdder.preempt_to_schedule": (HookType.AROUND, _preempt_in_order),
     "managers.scheduler.Scheduler.get_new_batch_prefill": (HookType.AFTER, _after_admission),
+    "managers.scheduler.Scheduler.init_req_max_new_tokens": (HookType.BEFORE, _keep_stop_token),
     "managers.scheduler.Scheduler.process_batch_result": (HookType.BEFORE, lambda *_: replica.wait_for_result()),
     "managers.scheduler_components.new_token_ratio_tracker.NewTokenRatioTracker.reset": (
         HookType.AFTER,

@@ -6,6 +6,7 @@ from http import HTTPStatus
 from typing import Any
 
 import torch
+from numpy import arange, int64
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.io_struct import AbortReq, TokenizedGenerateReqInput
 from sglang.srt.managers.utils import GenerationBatchResult
@@ -31,6 +32,7 @@ class Replica:
         self._scheduler = scheduler
         self._link = link
         self._ignore_eos = ignore_eos
+        self._no_logits = LogitsProcessorOutput(next_token_logits=None)
         self._rested = False
         self._ready_at: deque[int] = deque()
         # For each open request: its id, and what to add to its context to get its next token.
@@ -38,8 +40,9 @@ class Replica:
 
     def read(self) -> list[Any]:
         messages = self._link.receive(self._rested)
-        if messages:
-            self._rested = False
+        if not messages:
+            return messages
+        self._rested = False
         return [self._request(m) if isinstance(m, Call) else AbortReq(rid=_rid(m.id)) for m in messages]
 
     def rest(self) -> None:
@@ -57,7 +60,7 @@ class Replica:
             next_tokens.append(context + offset)
         self._ready_at.append(self._link.launch(rows))
         return GenerationBatchResult(
-            logits_output=LogitsProcessorOutput(next_token_logits=None),
+            logits_output=self._no_logits,
             next_token_ids=torch.frombuffer(next_tokens, dtype=torch.int64),
             can_run_cuda_graph=False,
         )
@@ -70,7 +73,7 @@ class Replica:
             self._end(output.rid, {"type": "abort"} | (output.finished_reason or {}), req.retraction_count)
             return
         rids, totals = output.rids, output.completion_tokens
-        if not self._open.keys() >= set(rids):
+        if not all(map(self._open.__contains__, rids)):
             # An aborted request's result can still be in flight. Its client has gone.
             totals = [total for rid, total in zip(rids, totals, strict=True) if rid in self._open]
             rids = [rid for rid in rids if rid in self._open]
@@ -88,7 +91,7 @@ class Replica:
             scheduler.abort_request(AbortReq(rid=scheduler.waiting_queue[0].rid, finished_reason=reason))
 
     def _request(self, call: Call) -> Any:
-        prompt = array("q", call.prompt_ids())
+        prompt = array("q", b"".join([arange(*tokens, dtype=int64).tobytes() for tokens in call.prompt]))
         sampling = SamplingParams(max_new_tokens=call.max_tokens, ignore_eos=self._ignore_eos, temperature=0)
         sampling.normalize(None)
         if call.length < call.max_tokens:
