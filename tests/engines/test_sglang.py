@@ -203,3 +203,10 @@ def test_a_client_that_leaves_ends_a_waiting_request_at_once_and_a_running_one_a
     rig = Rig(plain(max_running_requests=1), requests)
     assert rig.ends == [(1, 2 * MS), (0, 4 * MS)]
     assert rig.column("output_tokens") == [4, 0]
+
+
+def test_preemption_does_not_count_the_prompt_of_a_request_that_has_only_waited():
+    # The victim's place is not enough for 60 tokens of prompt, but SGLang finds that out only after it has gone.
+    settings = plain(enable_priority_scheduling=True, max_running_requests=2, max_total_tokens=100)
+    requests = [call(0, 50, 9, priority=11), call(0, 5, 9), call(2, 60, 1, priority=11)]
+    assert Rig(settings, requests).column("preemptions")[1] > 0

@@ -174,7 +174,8 @@ class SglangEngine(FastEngine):
         least = urgent.rank + self._preemption_threshold
         candidates = [one for one in cast(list[SglangSequence], self.running) if one.rank > least]
         candidates.sort(key=_lateness, reverse=True)
-        short = float(urgent.known() - urgent.node.end + min(urgent.max_tokens, OUTPUT_CLIP)) - self._budget.room()
+        # SGLang goes by the length that it last measured, which is none for a request that has only waited.
+        short = float(urgent.measured - urgent.node.end + min(urgent.max_tokens, OUTPUT_CLIP)) - self._budget.room()
         for count, candidate in enumerate(candidates, 1):
             short -= self._expected_output(candidate, ratio)
             if short <= 0:
@@ -187,6 +188,7 @@ class SglangEngine(FastEngine):
 
     def _admit(self, sequence: SglangSequence) -> i64:
         budget = self._budget
+        sequence.measured = sequence.known()
         if self._caching:
             sequence.node = self.cache.match(sequence.runs, sequence.known() - 1)
         if budget.has_all_requests():
@@ -239,6 +241,9 @@ class SglangEngine(FastEngine):
             self._mixed = bool(self.running) and cache.make_room(self._decode_tokens())
         # A mixed batch has its prefills first, and becomes the running batch as it is.
         if self._mixed:
+            if self._preempting:
+                for decoding in cast(list[SglangSequence], self.running):
+                    decoding.measured = decoding.input_tokens + self.generated(decoding)
             self._decode_running()
             tokens += len(self.running)
             self._first_position -= len(batch)

@@ -13,6 +13,7 @@ class SglangSequence(Sequence):
         self.runs = request.text.lineage()
         self.node = root  # where its last match ended; locked from admission on
         self.inserted: i64 = 0  # how much of it has entered the tree since admission
+        self.measured: i64 = 0  # its length when it was last tried for a prefill or mixed into one
         self.rank: i64 = 0  # its priority, the most urgent lowest; 0 without priority scheduling
         self.entry: i64 = 0  # orders the times at which requests last entered the queue
         self.prefilled_before: i64 = 0  # the queue's count of prefilled tokens at that time
