@@ -23,7 +23,7 @@ def commands(draw):
         "long-prefill-token-threshold": draw(pick(None, None, 10, 40, 2)),
         "long-prefill-token-threshold-adaptive": draw(pick(None, True)),
         "prefill-schedule-interval": draw(pick(None, None, None, 2, 6, 25)),
-        "max-num-queued-reqs": draw(pick(*[None] * 6, 8)),
+        "max-num-queued-reqs": draw(pick(*[None] * 6, 4)),
         "max-num-queued-tokens": draw(pick(*[None] * 6, 200)),
         "performance-mode": draw(pick(None, None, "throughput")),
         "stream-interval": draw(pick(None, None, None, 5)),
