@@ -61,14 +61,16 @@ def run(
     listener: Listener | None = None,
     spans: bool = True,
     launcher: "Launcher | None" = None,
+    deployment: Deployment | None = None,
 ) -> Result:
     """`progress` hears now and then what share is done. Without `spans`, every step is taken by itself.
 
     Real schedulers come from `launcher`, which saves several runs the time to import the engine.
+    A `deployment` stands in for the scenario's own, as when other constants are tried.
     """
     if scenario.workload is None:
         raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
-    deployment = deploy(scenario)
+    deployment = deployment or deploy(scenario)
     with ExitStack() as stack, hot_section():
         workload = open_workload(scenario.workload, scenario.seed)
 

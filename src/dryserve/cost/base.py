@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from mypy_extensions import i64
+from mypy_extensions import i64, mypyc_attr
 
 UNBOUNDED: Final = 1 << 40
 
@@ -55,6 +55,7 @@ def _pairs(tokens: i64, window: i64) -> i64:
     return ramp * (ramp + 1) // 2 + (tokens - ramp) * window
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Cost:
     """Prices steps in picoseconds. It is a pure function of the batch, so replicas share one."""
 
@@ -62,7 +63,7 @@ class Cost:
         self.window = window  # the most keys that a sliding-window or sparse layer reads; 0 without such layers
 
     def gpu_time(self, batch: Batch) -> tuple[i64, i64, i64]:
-        """(first, slope, steps): this step takes `first`.
+        """(first, slope, steps): this step takes `first`. Pipeline stages each take an equal share of that.
 
         If the batch only decodes, and goes on while no request passes the window, its step j takes exactly
         first + j * slope for every j below `steps`, which is at least 1. The slope is never negative.
@@ -72,3 +73,19 @@ class Cost:
     def host_time(self, batch: Batch) -> i64:
         """How long the scheduler takes to prepare the step. It does not depend on the contexts of decodes."""
         raise NotImplementedError
+
+    def lockstep_time(self, batches: list[Batch]) -> i64:
+        """A step that data-parallel ranks take together, waiting for the slowest. An idle rank's batch is empty."""
+        longest: i64 = 0
+        for batch in batches:
+            if batch.decodes or batch.prefills:
+                longest = max(longest, self.gpu_time(batch)[0])
+        return longest
+
+    def intake_time(self, input_tokens: i64, streams: i64) -> tuple[i64, i64]:
+        """(busy, latency) for a request that finds `streams` others unfinished.
+
+        The API server is `busy` with one request at a time. The `latency` then passes before the scheduler can read it,
+        and stands for the first token's way back too.
+        """
+        return 0, 0

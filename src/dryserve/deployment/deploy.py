@@ -5,13 +5,14 @@ from typing import Any
 from msgspec import Struct, structs
 
 from dryserve.catalog.architecture import describe_model
-from dryserve.catalog.hardware import Gpu, Node, find_gpu, find_node
-from dryserve.catalog.model import Model
+from dryserve.catalog.hardware import Node, find_gpu, find_node
+from dryserve.catalog.model import Model, MoeMlp
 from dryserve.catalog.sources import find_config
 from dryserve.cost.base import Cost
 from dryserve.cost.linear import LinearCost
-from dryserve.cost.roofline import physical_cost
+from dryserve.cost.scales import Scales
 from dryserve.deployment import sglang, vllm
+from dryserve.deployment.cost import replica_cost
 from dryserve.deployment.replica import Replica, setting
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
@@ -23,7 +24,9 @@ from dryserve.units import US
 class Deployment(Struct, frozen=True, kw_only=True):
     settings: VllmSettings | SglangSettings
     cost: Cost
-    gpu: Gpu
+    replica: Replica
+    node: Node
+    lockstep: bool  # whether its data-parallel ranks take every step together
     gpus: int  # of one replica
     kv_tokens: int  # as the engine's log prints it
     unmodelled: list[str]  # beyond those of the command
@@ -31,7 +34,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     facts: dict[str, Any]  # JSON-ready, for every result
 
 
-def deploy(scenario: Scenario) -> Deployment:
+def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
     command = scenario.serve
     engine = vllm if command.engine == "vllm" else sglang
     gpu = find_gpu(scenario.gpu)
@@ -43,11 +46,13 @@ def deploy(scenario: Scenario) -> Deployment:
     if scenario.step_time is not None:
         cost: Cost = _linear_cost(scenario.step_time)
     else:
-        cost = physical_cost(model, gpu, node, replica.layout.tp, command.engine)
+        cost = replica_cost(replica, node, settings, scales or Scales())
     return Deployment(
         settings=settings,
         cost=cost,
-        gpu=gpu,
+        replica=replica,
+        node=node,
+        lockstep=replica.layout.shares_experts and (command.engine == "sglang" or _has_experts(model)),
         gpus=replica.layout.gpus,
         kv_tokens=kv_tokens,
         unmodelled=_unmodelled(command),
@@ -65,6 +70,10 @@ def _load_model(command: Command) -> Model:
 def _unmodelled(command: Command) -> list[str]:
     # This mode changes only the sizes of CUDA graphs.
     return ["--performance-mode"] if command.flags.get("performance_mode") == "interactivity" else []
+
+
+def _has_experts(model: Model) -> bool:
+    return any(isinstance(group.mlp, MoeMlp) for group in model.groups)
 
 
 def _linear_cost(time: StepTime) -> LinearCost:
@@ -92,12 +101,6 @@ def _limits(replica: Replica, node: Node) -> list[str]:
         )
     if layout.tp > node.gpus:
         notes.append(f"Tensor parallelism over {layout.tp} GPUs crosses the network: a node has {node.gpus}.")
-    if layout.pp > 1:
-        notes.append("Pipeline stages share the weights and the KV cache, but are simulated in turn, with no overlap.")
-    if layout.gpus > layout.tp * layout.pp:
-        notes.append(
-            "One data-parallel rank takes all the traffic, though all are counted as GPUs. Use replicas instead."
-        )
     used = {precision for group in model.groups for precision in group.precisions.values()}
     for name in sorted({precision.name for precision in used if not gpu.tflops(precision.needs)}):
         notes.append(f"{gpu.name} has no {name} units, so those weights are multiplied in 16 bits.")

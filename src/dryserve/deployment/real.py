@@ -36,5 +36,5 @@ def real_setup(scenario: Scenario, deployment: Deployment, ignore_eos: bool, see
         model.mkdir()
         (model / "config.json").write_bytes(json.encode(_STAND_IN | {"max_position_embeddings": length}))
     flags = {name: value for name, value in command.flags.items() if name in SCHEDULING[command.engine]}
-    gpu = deployment.gpu
+    gpu = deployment.replica.gpu
     return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, ignore_eos, seed)

@@ -26,6 +26,9 @@ class Layout(Struct, frozen=True):
     gpus: int
     attention_tp: int  # the ranks that split the heads
     expert_split: int  # how many tensor-parallel groups share one set of experts
+    schedulers: int = 1  # data-parallel ranks, each with a scheduler and a KV pool of its own
+    shares_experts: bool = False  # whether those ranks form one group for layers of experts, or for all MLPs in SGLang
+    ep: int = 1  # the ranks over which whole experts are spread
 
 
 class Replica(Struct, frozen=True):

@@ -25,7 +25,8 @@ def layout(command: Command) -> Layout:
     attention_dp = ranks(command, "attn_dp_size")
     if command.flags.get("enable_dp_attention"):  # the data-parallel ranks are then the tensor-parallel ones
         dp, attention_dp = 1, max(dp, attention_dp)
-    return Layout(tp, pp, gpus=tp * pp * dp, attention_tp=max(1, tp // attention_dp), expert_split=1)
+    ep = ranks(command, "ep_size")
+    return Layout(tp, pp, tp * pp * dp, max(1, tp // attention_dp), 1, dp * attention_dp, attention_dp > 1, ep)
 
 
 def start(replica: Replica) -> tuple[SglangSettings, int]:

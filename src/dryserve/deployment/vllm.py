@@ -20,7 +20,8 @@ def layout(command: Command) -> Layout:
     tp = ranks(command, "tensor_parallel_size")
     pp = ranks(command, "pipeline_parallel_size")
     dp = ranks(command, "data_parallel_size")
-    return Layout(tp, pp, gpus=tp * pp * dp, attention_tp=tp, expert_split=dp)
+    ep = tp * dp if command.flags.get("enable_expert_parallel") else 1
+    return Layout(tp, pp, tp * pp * dp, tp, expert_split=dp, schedulers=dp, shares_experts=dp > 1, ep=ep)
 
 
 def start(replica: Replica) -> tuple[VllmSettings, int]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from dryserve.scenario.cost_flags import COST_FLAGS
+
 
 class Between(Struct, frozen=True):
     """Every value is modelled, and the engine accepts only these."""
@@ -36,6 +38,7 @@ SCHEDULING: dict[str, _Values] = {
         "max_num_queued_tokens": LIMIT,
         "max_num_scheduled_tokens": COUNT,
         "max_num_seqs": COUNT,
+        "pipeline_parallel_size": Between(1, 64),
         "prefill_schedule_interval": COUNT,
         "scheduler_reserve_full_isl": ANY,
         "scheduling_policy": ANY,
@@ -68,6 +71,7 @@ SCHEDULING: dict[str, _Values] = {
 _SIZING: dict[str, _Values] = {
     "vllm": {
         "block_size": Between(1, 2**20),
+        "data_parallel_size": Between(1, 1024),
         "dtype": ANY,
         "gpu_memory_utilization": SHARE,
         "kv_cache_dtype": ANY,
@@ -79,18 +83,22 @@ _SIZING: dict[str, _Values] = {
         "tensor_parallel_size": Between(1, 1024),
     },
     "sglang": {
+        "attn_dp_size": Between(1, 1024),
         "context_length": Between(1, 2**30),
+        "dp_size": Between(1, 1024),
         "dtype": ANY,
+        "enable_dp_attention": ANY,
         "kv_cache_dtype": ANY,
         "max_total_tokens": COUNT,
         "mem_fraction_static": SHARE,
         "model_path": ANY,
         "page_size": Between(1, 2**20),
+        "pp_size": Between(1, 64),
         "quantization": ANY,
         "tp_size": Between(1, 1024),
     },
 }
-MODELLED = {engine: SCHEDULING[engine] | _SIZING[engine] for engine in SCHEDULING}
+MODELLED = {engine: SCHEDULING[engine] | _SIZING[engine] | COST_FLAGS[engine] for engine in SCHEDULING}
 
 # Names, and beginnings of names (those that end in *): addresses, access, logs, metrics, loading, and the API's shape.
 _BOTH = """

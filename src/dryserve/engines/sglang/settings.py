@@ -25,6 +25,7 @@ class SglangSettings(Struct, frozen=True, kw_only=True):
     retraction_policy: str = "length"
     max_queued_requests: int = UNLIMITED
     scheduler_recv_interval: int = 1
+    pp_size: int = 1
     stream_interval: int = 1
     radix_eviction_policy: str = "lru"
     radix_eviction_policy_config: dict[str, int] = {}

@@ -24,4 +24,5 @@ class VllmSettings(Struct, frozen=True, kw_only=True):
     max_num_scheduled_tokens: int = UNLIMITED
     max_num_queued_reqs: int = UNLIMITED
     max_num_queued_tokens: int = UNLIMITED
+    pipeline_parallel_size: int = 1
     stream_interval: int = 1
