@@ -4,6 +4,7 @@ from dryserve.catalog.hardware import Gpu, Node
 from dryserve.catalog.model import LayerGroup, Matrix, Model, MoeMlp, Precision
 from dryserve.cost.constants import Constants, default_constants
 from dryserve.cost.physical import AttentionRates, Curve, PhysicalCost
+from dryserve.cost.scales import Scales
 from dryserve.network.analytic import Collectives
 from dryserve.units import SECOND, US
 
@@ -11,10 +12,17 @@ _LOGIT_BYTES = 16  # written in 16 bits, widened to 32, then read to normalise a
 
 
 def physical_cost(
-    model: Model, gpu: Gpu, node: Node, tp: int, engine: str, constants: Constants | None = None
+    model: Model,
+    gpu: Gpu,
+    node: Node,
+    tp: int,
+    engine: str,
+    constants: Constants | None = None,
+    scales: Scales | None = None,
 ) -> PhysicalCost:
     constants = constants or default_constants()
-    roofline = Roofline(model, gpu, node, tp, constants)
+    scales = scales or Scales()
+    roofline = Roofline(model, gpu, node, tp, constants, scales)
     host = constants.engines[engine]
     return PhysicalCost(
         Curve(lambda tokens: round(roofline.layers(tokens) * SECOND)),
@@ -22,8 +30,8 @@ def physical_cost(
         roofline.attention(windowed=False),
         roofline.attention(windowed=True),
         model.window,
-        round(host.step_us * US),
-        round(host.request_us * US),
+        round(host.step_us * scales.host * US),
+        round(host.request_us * scales.host * US),
     )
 
 
@@ -35,21 +43,28 @@ def experts_touched(experts: int, active: int, tokens: int) -> float:
 class Roofline:
     """Times are in seconds. A kernel takes its floor, plus the longer of its memory traffic and its arithmetic."""
 
-    def __init__(self, model: Model, gpu: Gpu, node: Node, tp: int, constants: Constants) -> None:
+    def __init__(
+        self, model: Model, gpu: Gpu, node: Node, tp: int, constants: Constants, scales: Scales | None = None
+    ) -> None:
+        self._scales = scales = scales or Scales()
         self._model = model
         self._gpu = gpu
         self._tp = tp
         self._reach = constants.generations[gpu.generation]
         self._kernels = constants.kernels
-        self._floor = self._reach.kernel_us * 1e-6
-        self._bandwidth = gpu.bandwidth_gb_s * 1e9 * self._reach.bandwidth
+        self._floor = self._reach.kernel_us * 1e-6 * scales.kernel
+        self._bandwidth = gpu.bandwidth_gb_s * 1e9 * self._reach.bandwidth / scales.memory
         self._activation_bytes = model.dtype.bits / 8
         self._collectives = Collectives(node, tp)
         self._groups = [(group, group.matrices(model.hidden, tp)) for group in model.groups]
 
     def layers(self, tokens: int) -> float:
         """All but attention's work on the context. Prefills and decodes share one pass over the weights."""
-        all_reduces = 2 * self._collectives.all_reduce(tokens * self._model.hidden * self._activation_bytes)
+        all_reduces = (
+            2
+            * self._scales.collectives
+            * self._collectives.all_reduce(tokens * self._model.hidden * self._activation_bytes)
+        )
         total = 0.0
         for group, matrices in self._groups:
             products = sum(self._matmul(matrix, group.precisions[matrix.role], tokens) for matrix in matrices)
@@ -74,6 +89,8 @@ class Roofline:
                 decode_key += group.count * max(read, kind.pair_flops(self._tp, decoding=True) / flops)
                 prefill_key += group.count * (read + kind.context_flops(self._tp) / flops)
                 prefill_pair += group.count * kind.pair_flops(self._tp, decoding=False) / flops
+        decode_key *= self._scales.decode_attention
+        prefill_pair *= self._scales.prefill_attention
         return AttentionRates(round(decode_key * SECOND), round(prefill_key * SECOND), round(prefill_pair * SECOND))
 
     def _matmul(self, matrix: Matrix, precision: Precision, tokens: int) -> float:
@@ -81,7 +98,7 @@ class Roofline:
         rows = tokens * matrix.active
         weights = experts_touched(matrix.copies, matrix.active, tokens) * size * precision.bits / 8
         activations = rows * (matrix.inputs + matrix.outputs) * self._activation_bytes
-        flops = self._flops(precision) * self._reach.matmul
+        flops = self._flops(precision) * self._reach.matmul / self._scales.compute
         if matrix.role == "experts":
             flops *= self._kernels.expert_matmul
         return self._floor + max((weights + activations) / self._bandwidth, 2 * rows * size / flops)

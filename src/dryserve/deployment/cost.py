@@ -10,4 +10,4 @@ from dryserve.engines.vllm.settings import VllmSettings
 
 
 def replica_cost(replica: Replica, node: Node, settings: VllmSettings | SglangSettings, scales: Scales) -> Cost:
-    return physical_cost(replica.model, replica.gpu, node, replica.layout.tp, replica.command.engine)
+    return physical_cost(replica.model, replica.gpu, node, replica.layout.tp, replica.command.engine, scales=scales)
