@@ -1,4 +1,9 @@
-"""A model as groups of identical layers, each with a kind of attention, a kind of MLP and precisions."""
+"""A model as groups of identical layers, each with a kind of attention, a kind of MLP and precisions.
+
+Every kind of attention gives its `matrices`, the `cached_values` of a key, `pair_flops` and `context_flops`; they are 0
+where it has no keys. Sparse attention also has an `indexer`, and a `StateMixer` has costs for a token and a request.
+All figures are for one layer on one rank.
+"""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -32,6 +37,7 @@ class GroupedAttention(Struct, frozen=True):
     kv_heads: int
     head_dim: int
     window: int = 0
+    output_gate: bool = False  # as wide as the queries, and projected with them
 
     def cached_values(self, tp: int) -> int:
         """What one rank keeps for a token. Past one rank for each KV head, the heads are replicated."""
@@ -47,11 +53,31 @@ class GroupedAttention(Struct, frozen=True):
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
         width = self.heads * self.head_dim / tp
-        return [Matrix("qkv", hidden, width + self.cached_values(tp)), Matrix("out", width, hidden)]
+        queries = 2 * width if self.output_gate else width
+        return [Matrix("qkv", hidden, queries + self.cached_values(tp)), Matrix("out", width, hidden)]
+
+
+class Indexer(Struct, frozen=True):
+    """Picks the keys of sparse attention. It scores the whole context for each query, and every rank runs it all."""
+
+    heads: int
+    head_dim: int
+
+    def key_bytes(self) -> float:
+        """Cached for a token, and read for a step: 8 bits a value whatever the KV cache's type, and a scale."""
+        return self.head_dim * (1 + 4 / 128)
+
+    def pair_flops(self) -> float:
+        """For one query against one key, in FP8. Each pair also leaves a 32-bit score that the top-k kernel reads."""
+        return 2 * self.heads * self.head_dim
 
 
 class LatentAttention(Struct, frozen=True):
-    """MLA. Every rank caches the whole latent; a decode attends to it directly, and a prefill expands it first."""
+    """MLA. Every rank caches the whole latent; a decode attends to it directly, and a prefill expands it first.
+
+    With an `indexer` it is sparse: a query attends to `window` keys at most, each query to its own, and a prefill too
+    attends to the latent directly. Every key stays cached.
+    """
 
     heads: int
     q_rank: int  # 0 where queries are not compressed
@@ -60,35 +86,110 @@ class LatentAttention(Struct, frozen=True):
     rope_dim: int
     value_dim: int
     window: int = 0
+    indexer: Indexer | None = None
 
     def cached_values(self, tp: int) -> int:
         return self.kv_rank + self.rope_dim
 
     def pair_flops(self, tp: int, decoding: bool) -> float:
-        width = 2 * self.kv_rank if decoding else self.nope_dim + self.value_dim
+        width = 2 * self.kv_rank if decoding or self.indexer else self.nope_dim + self.value_dim
         return 2 * self.heads / tp * (width + self.rope_dim)
 
     def context_flops(self, tp: int) -> float:
-        return 2 * self.kv_rank * self.heads / tp * (self.nope_dim + self.value_dim)
+        return 0 if self.indexer else 2 * self.kv_rank * self.heads / tp * (self.nope_dim + self.value_dim)
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
         heads = self.heads / tp
-        return [
+        own = [
             Matrix("qkv", hidden, self.q_rank + self.cached_values(tp)),
             Matrix("qkv", self.q_rank or hidden, heads * (self.nope_dim + self.rope_dim)),
             Matrix("qkv", self.kv_rank, heads * (self.nope_dim + self.value_dim)),
             Matrix("out", heads * self.value_dim, hidden),
         ]
+        if index := self.indexer:
+            own.append(Matrix("qkv", self.q_rank or hidden, index.heads * index.head_dim))
+            own.append(Matrix("qkv", hidden, index.head_dim + index.heads))
+        return own
+
+
+class NoAttention(Struct, frozen=True):
+    """Of a layer that is only an MLP."""
+
+    heads: int = 0
+    window: int = 0
+
+    def cached_values(self, tp: int) -> int:
+        return 0
+
+    def pair_flops(self, tp: int, decoding: bool) -> float:
+        return 0
+
+    def context_flops(self, tp: int) -> float:
+        return 0
+
+    def matrices(self, hidden: int, tp: int) -> list[Matrix]:
+        return []
+
+
+class StateMixer(NoAttention, frozen=True, kw_only=True):
+    """Mamba-2 and linear attention: a state of fixed size for each request, and no cost that grows with the context.
+
+    Each of `heads` keeps a matrix of `key_dim` by `head_dim`. To Mamba, `key_heads` are groups and `key_dim` is
+    the state size.
+    """
+
+    kind: Literal["mamba2", "gated_delta", "kimi_delta"]
+    head_dim: int
+    key_heads: int
+    key_dim: int
+    conv_width: int = 4
+    state_bits: int = 16
+
+    def state_bytes(self, tp: int) -> float:
+        """Of one request. Each step reads it and writes it back, once for each request in the batch."""
+        matrices = self.heads / tp * self.head_dim * self.key_dim
+        return matrices * self.state_bits / 8 + 2 * (self.conv_width - 1) * self.conv_channels(tp)
+
+    def conv_channels(self, tp: int) -> float:
+        """A token's queries, keys and values, which pass through a short convolution before the scan."""
+        return self.heads / tp * self.head_dim + 2 * max(1, self.key_heads // tp) * self.key_dim
+
+    def token_flops(self, tp: int, decoding: bool) -> float:
+        """To update the state and read it; a delta rule reads it twice. A prefill also attends within its chunks."""
+        passes, chunk = (2, 128) if self.kind == "mamba2" else (3, 64)
+        within = 0 if decoding else (passes - 1) * chunk * (self.key_dim + self.head_dim)
+        return 2 * self.heads / tp * (passes * self.key_dim * self.head_dim + within)
+
+    def matrices(self, hidden: int, tp: int) -> list[Matrix]:
+        heads = self.heads / tp
+        width = heads * self.head_dim
+        out = Matrix("out", width, hidden)
+        if self.kind == "kimi_delta":  # its decay and its output gate are of low rank
+            first = Matrix("qkv", hidden, self.conv_channels(tp) + heads + 2 * self.head_dim)
+            return [first, Matrix("qkv", self.head_dim, 2 * width), out]
+        rates = heads if self.kind == "mamba2" else 2 * heads
+        return [Matrix("qkv", hidden, self.conv_channels(tp) + width + rates), out]
+
+
+class NoMlp(Struct, frozen=True):
+    """Of a layer that is only attention or a mixer."""
+
+    def active_width(self) -> int:
+        return 0
+
+    def matrices(self, hidden: int, tp: int) -> list[Matrix]:
+        return []
 
 
 class DenseMlp(Struct, frozen=True):
     width: int
+    gated: bool = True
 
     def active_width(self) -> int:
         return self.width
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
-        return _gated("mlp", hidden, self.width / tp)
+        return _up_and_down("mlp", hidden, self.width / tp, self.gated)
 
 
 class MoeMlp(Struct, frozen=True):
@@ -96,22 +197,27 @@ class MoeMlp(Struct, frozen=True):
     active: int
     width: int
     shared_width: int = 0
+    gated: bool = True
+    latent: int = 0  # where routed experts work on a projection narrower than the hidden state
 
     def active_width(self) -> int:
         return self.active * self.width + self.shared_width
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
-        routed = _gated("experts", hidden, self.width / tp, self.experts, self.active)
-        shared = _gated("shared", hidden, self.shared_width / tp) if self.shared_width else []
+        routed = _up_and_down("experts", self.latent or hidden, self.width / tp, self.gated, self.experts, self.active)
+        shared = _up_and_down("shared", hidden, self.shared_width / tp, self.gated) if self.shared_width else []
+        if self.latent:
+            shared += _up_and_down("shared", hidden, self.latent, gated=False)
         return [Matrix("router", hidden, self.experts), *routed, *shared]
 
 
-def _gated(role: Role, hidden: int, width: float, copies: int = 1, active: int = 1) -> list[Matrix]:
-    return [Matrix(role, hidden, 2 * width, copies, active), Matrix(role, width, hidden, copies, active)]
+def _up_and_down(role: Role, hidden: int, width: float, gated: bool, copies: int = 1, active: int = 1) -> list[Matrix]:
+    up = Matrix(role, hidden, 2 * width if gated else width, copies, active)
+    return [up, Matrix(role, width, hidden, copies, active)]
 
 
-Attention = GroupedAttention | LatentAttention
-Mlp = DenseMlp | MoeMlp
+Attention = GroupedAttention | LatentAttention | StateMixer | NoAttention
+Mlp = DenseMlp | MoeMlp | NoMlp
 
 
 class LayerGroup(Struct, frozen=True):
@@ -119,6 +225,20 @@ class LayerGroup(Struct, frozen=True):
     attention: Attention
     mlp: Mlp
     precisions: dict[Role, Precision]
+
+    @property
+    def blocks(self) -> int:
+        """How many of attention and MLP a layer has. Each has a norm before it and an all-reduce after it."""
+        return bool(self.attention.heads) + (not isinstance(self.mlp, NoMlp))
+
+    @property
+    def indexer(self) -> Indexer | None:
+        return self.attention.indexer if isinstance(self.attention, LatentAttention) else None
+
+    @property
+    def slides(self) -> bool:
+        """Whether keys outside the window may leave the cache."""
+        return isinstance(self.attention, GroupedAttention) and self.attention.window > 0
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
         return self.attention.matrices(hidden, tp) + self.mlp.matrices(hidden, tp)
@@ -146,14 +266,28 @@ class Model(Struct, frozen=True, kw_only=True):
     dtype: Precision  # of activations, and of weights that are not quantised
     kv_dtype: Precision
     vision: VisionTower | None = None
+    order: tuple[int, ...] = ()  # the group of each layer
 
     @property
     def window(self) -> int:
+        """The most keys that a query attends to in the layers that have a limit: sliding or sparse, never both."""
         return max(group.attention.window for group in self.groups)
 
     @property
     def latent(self) -> bool:
-        return isinstance(self.groups[0].attention, LatentAttention)
+        return any(isinstance(group.attention, LatentAttention) for group in self.groups)
+
+    @property
+    def sliding_window(self) -> int:
+        return self.window if any(group.slides for group in self.groups) else 0
+
+    @property
+    def sparse(self) -> bool:
+        return any(group.indexer for group in self.groups)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(group.mlp, MoeMlp) for group in self.groups)
 
     def parameters(self) -> int:
         """Biases and the smaller norms are left out; they are under 0.1%."""
@@ -172,19 +306,29 @@ class Model(Struct, frozen=True, kw_only=True):
         for count, precision, _ in self._weights(1):
             shares[precision.name] = shares.get(precision.name, 0) + count
         main = max(shares, key=lambda name: (name != self.dtype.name, shares[name]))
-        attention = {group.precisions[role].name for group in self.groups for role in ("qkv", "out")}
+        attending = [group for group in self.groups if group.attention.heads]
+        attention = {group.precisions[role].name for group in attending for role in ("qkv", "out")}
         others = " and ".join(sorted(attention - {main}))
         return f"{main}, {'some ' if main in attention else ''}attention in {others}" if others else main
 
     def kv_bytes(self, tp: int, windowed: bool) -> float:
-        """For one token on one rank, over the layers that have a window or those that have none."""
-        groups = (group for group in self.groups if bool(group.attention.window) == windowed)
-        return sum(group.count * group.attention.cached_values(tp) for group in groups) * self.kv_dtype.bits / 8
+        """What is cached for one token on one rank, over the layers with a sliding window or over the others."""
+        return sum(group.count * self.key_bytes(group, tp) for group in self.groups if group.slides == windowed)
+
+    def key_bytes(self, group: LayerGroup, tp: int) -> float:
+        """What one layer caches for a token on one rank, its indexer's key included."""
+        size = group.attention.cached_values(tp) * self.kv_dtype.bits / 8
+        return size + group.indexer.key_bytes() if group.indexer else size
+
+    def state_bytes(self, tp: int) -> float:
+        """What one request holds on one rank, however long it is."""
+        kinds = ((group.count, group.attention) for group in self.groups)
+        return sum(count * kind.state_bytes(tp) for count, kind in kinds if isinstance(kind, StateMixer))
 
     def _weights(self, tp: int) -> Iterator[tuple[float, Precision, bool]]:
         """(values on one rank, their precision, whether they are routed experts)."""
         embeddings = self.vocab * self.hidden * (1 if self.tied_embeddings else 2)
-        norms = (2 * sum(group.count for group in self.groups) + 1) * self.hidden
+        norms = (sum(group.count * group.blocks for group in self.groups) + 1) * self.hidden
         yield (embeddings + (self.vision.parameters() if self.vision else 0)) / tp + norms, self.dtype, False
         for group in self.groups:
             for matrix in group.matrices(self.hidden, tp):
