@@ -4,8 +4,10 @@ from hypothesis import strategies as st
 
 from dryserve.cost.linear import LinearCost
 from dryserve.engines.base import NEVER, Listener
+from dryserve.engines.sglang.pipelined import PipelinedSglang
 from dryserve.engines.sglang.scheduler import SglangEngine
 from dryserve.engines.sglang.settings import SglangSettings
+from dryserve.engines.vllm.pipelined import PipelinedVllm
 from dryserve.engines.vllm.scheduler import VllmEngine
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.metrics.results import Results
@@ -38,7 +40,11 @@ class Rig(Listener):
         self.ends = []
         self.results = Results(lambda: None)
         cost = LinearCost(*step_time) if isinstance(step_time, tuple) else step_time
-        if isinstance(settings, VllmSettings):
+        if getattr(settings, "pipeline_parallel_size", 1) > 1:
+            self.engine = PipelinedVllm(0, self.results, cost, settings)
+        elif getattr(settings, "pp_size", 1) > 1:
+            self.engine = PipelinedSglang(0, self.results, cost, settings, ignore_eos, 0)
+        elif isinstance(settings, VllmSettings):
             self.engine = VllmEngine(0, self.results, cost, settings, spans)
         else:
             self.engine = SglangEngine(0, self.results, cost, settings, ignore_eos, 0, spans)
@@ -52,7 +58,7 @@ class Rig(Listener):
         self.engine.advance(NEVER)
         self.rows = request_rows(self.results)
 
-    def step(self, replica, start, end, rows):
+    def step(self, replica, rank, start, end, rows):
         self.steps.append((start, end, rows))
 
     def ended(self, request, now):
@@ -107,6 +113,7 @@ def vllm_settings(draw):
         async_scheduling=draw(st.booleans()),
         scheduler_reserve_full_isl=draw(st.booleans()),
         scheduling_policy=draw(st.sampled_from(["fcfs", "priority"])),
+        pipeline_parallel_size=draw(st.sampled_from([1, 1, 1, 1, 3])),
         watermark=draw(st.sampled_from([0.0, 0.0, 0.2])),
         long_prefill_token_threshold=draw(st.sampled_from([0, 0, 5])),
         long_prefill_token_threshold_adaptive=draw(st.booleans()),
@@ -126,6 +133,7 @@ def sglang_settings(draw):
         enable_priority_scheduling=prioritising,
         disable_priority_preemption=draw(st.booleans()),
         retraction_policy=draw(st.sampled_from(["length", "priority"])),
+        pp_size=draw(st.sampled_from([1, 1, 1, 1, 3])),
         max_queued_requests=draw(st.sampled_from([99, 99, 3])),
         scheduler_recv_interval=draw(st.sampled_from([1, 1, 5, 1500])),
         stream_interval=draw(st.sampled_from([1, 1, 2, 7])),

@@ -9,28 +9,21 @@ from typing import TYPE_CHECKING, Any
 from dryserve.cluster.loop import serve
 from dryserve.cluster.routers import RoundRobin
 from dryserve.deployment.deploy import Deployment, deploy
-from dryserve.engines.base import Engine, Listener
-from dryserve.engines.sglang.door import SglangDoor
-from dryserve.engines.sglang.scheduler import SglangEngine
-from dryserve.engines.vllm.door import VllmDoor
-from dryserve.engines.vllm.scheduler import VllmEngine
-from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.engines.base import Listener
 from dryserve.errors import InputError
 from dryserve.metrics.results import Results
 from dryserve.metrics.rows import request_rows
 from dryserve.metrics.summary import Targets, summarise
+from dryserve.replicas import build_replicas, fast_schedulers, real_schedulers
 from dryserve.runtime import hot_section
 from dryserve.scenario.load import load_scenario
 from dryserve.scenario.schema import Scenario, Slo
 from dryserve.workload.open import open_workload
-from dryserve.workload.request import Workload
 
 if TYPE_CHECKING:
     from dryserve.engines.real.launcher import Launcher
 
 Progress = Callable[[float], None]
-
-_MOST_REAL_REPLICAS = 64
 
 
 class Result:
@@ -76,15 +69,16 @@ def run(
 
         def pulse() -> None:
             if progress is not None:
-                taken = results.size + sum(engine.unfinished for engine in engines)
+                taken = results.size + sum(engine.load() for engine in engines)
                 progress(workload.progress() * int(results.size) / max(int(taken), 1))
 
         real = scenario.scheduler == "real"
         results = Results(pulse, 1 if real else 4096)
         if real:
-            engines = _real_engines(scenario, deployment, workload, results, launcher, stack)
+            schedulers = real_schedulers(scenario, deployment, results, workload.ignore_eos, launcher, stack)
         else:
-            engines = _fast_engines(scenario, deployment, workload, results, spans)
+            schedulers = fast_schedulers(deployment, results, workload.ignore_eos, spans)
+        engines = build_replicas(scenario, deployment, schedulers)
         if listener is not None:
             for engine in engines:
                 engine.listen(listener)
@@ -95,48 +89,6 @@ def run(
     if results.cut_short:
         summary["notes"].append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")
     return Result(summary, results)
-
-
-def _fast_engines(
-    scenario: Scenario, deployment: Deployment, workload: Workload, results: Results, spans: bool
-) -> list[Engine]:
-    settings, cost = deployment.settings, deployment.cost
-    return [
-        VllmEngine(replica, results, cost, settings, spans)
-        if isinstance(settings, VllmSettings)
-        else SglangEngine(replica, results, cost, settings, workload.ignore_eos, _seed(scenario, replica), spans)
-        for replica in range(scenario.replicas)
-    ]
-
-
-def _real_engines(
-    scenario: Scenario,
-    deployment: Deployment,
-    workload: Workload,
-    results: Results,
-    launcher: "Launcher | None",
-    stack: ExitStack,
-) -> list[Engine]:
-    from dryserve.deployment.real import real_setup
-    from dryserve.engines.real.engine import RealEngine
-    from dryserve.engines.real.launcher import Launcher
-
-    if scenario.replicas > _MOST_REAL_REPLICAS:
-        raise InputError(f"scheduler: real starts a process for each replica, at most {_MOST_REAL_REPLICAS}.")
-    launcher = launcher or stack.enter_context(Launcher(scenario.serve.engine))
-    settings = deployment.settings
-    door = VllmDoor(settings) if isinstance(settings, VllmSettings) else SglangDoor(settings)
-    engines: list[Engine] = []
-    for replica in range(scenario.replicas):
-        setup = real_setup(scenario, deployment, workload.ignore_eos, _seed(scenario, replica), launcher.folder)
-        engine = RealEngine(replica, results, deployment.cost, door, launcher, setup)
-        stack.callback(engine.close)
-        engines.append(engine)
-    return engines
-
-
-def _seed(scenario: Scenario, replica: int) -> int:
-    return scenario.seed << 20 | replica
 
 
 def _targets(slo: Slo | None) -> Targets | None:

@@ -1,6 +1,7 @@
 """Runs a scenario under the fast scheduler and the real one, and finds where they first differ."""
 
 from array import array
+from collections import defaultdict
 from itertools import chain, zip_longest
 from math import isclose
 from typing import Any
@@ -32,30 +33,34 @@ class Verdict(Struct, frozen=True):
 
 
 class _Recording(Listener):
-    def __init__(self, replicas: int) -> None:
+    def __init__(
+        self,
+    ) -> None:
         super().__init__(True)
-        self.steps: list[list[tuple[int, int, array[int]]]] = [[] for _ in range(replicas)]
+        self.steps: dict[tuple[int, int], list[tuple[int, int, array[int]]]] = defaultdict(list)
 
-    def step(self, replica: int, start: int, end: int, rows: list[Row]) -> None:
-        self.steps[replica].append((start, end, array("i", chain.from_iterable(rows))))
+    def step(self, replica: int, rank: int, start: int, end: int, rows: list[Row]) -> None:
+        self.steps[replica, rank].append((start, end, array("i", chain.from_iterable(rows))))
 
 
 def verify(scenario: Scenario, launcher: Launcher, progress: Progress | None = None) -> Verdict:
-    fast, real = _Recording(scenario.replicas), _Recording(scenario.replicas)
+    fast, real = _Recording(), _Recording()
     fast_result = run(structs.replace(scenario, scheduler="fast"), listener=fast)
     real_result = run(structs.replace(scenario, scheduler="real"), progress, real, launcher=launcher)
     difference = _first_step(fast, real) or _first_request(fast_result, real_result)
-    return Verdict(real_result.results.size, sum(map(len, real.steps)), difference or _gaps(fast_result, real_result))
+    return Verdict(
+        real_result.results.size, sum(map(len, real.steps.values())), difference or _gaps(fast_result, real_result)
+    )
 
 
 def _first_step(fast: _Recording, real: _Recording) -> Difference | None:
     """The earliest on any replica, since a difference on one can cause others."""
     found = []
-    for replica, (ours, theirs) in enumerate(zip(fast.steps, real.steps, strict=True)):
-        for number, pair in enumerate(zip_longest(ours, theirs)):
+    for replica, rank in sorted(fast.steps | real.steps):
+        for number, pair in enumerate(zip_longest(fast.steps[replica, rank], real.steps[replica, rank])):
             if pair[0] != pair[1]:
-                start = min(step[0] for step in pair if step)
-                found.append((start, replica, Difference(f"step {number} of replica {replica}", *map(_step, pair))))
+                where = f"step {number} of replica {replica}" + (f", rank {rank}" if rank else "")
+                found.append((min(step[0] for step in pair if step), where, Difference(where, *map(_step, pair))))
                 break
     return min(found)[2] if found else None
 

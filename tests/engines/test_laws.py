@@ -46,7 +46,7 @@ def test_steps_stay_within_the_limits(settings, requests, step_time, ignore_eos)
     free_at = 0
     for start, end, rows in rig.steps:
         assert free_at <= start <= end
-        free_at = end
+        free_at = end if rig.engine.pipeline.stages == 1 else start
         assert len(rows) <= (settings.max_num_seqs if is_vllm else settings.max_running_requests)
         assert all(start >= requests[index][0] * 1000 for index, _, _ in rows)
         assert (max if caching else sum)(context for _, _, context in rows) <= pool

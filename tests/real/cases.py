@@ -5,6 +5,7 @@ import json
 from hypothesis import strategies as st
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
+MIXTURE = "Qwen/Qwen3-30B-A3B"  # whose data-parallel ranks step together
 BLOCK = 8
 
 

@@ -54,4 +54,9 @@ def commands(draw):
             "retraction-policy": draw(pick(None, "priority")),
             "max-running-requests": draw(pick(None, 2, 3)),  # only a lack of slots leads to preemption
         }
+    # With a receive interval, real ranks make passes between which the simulation cannot hold them in step.
+    layouts = [{"pp-size": 2}, {"pp-size": 3}, {"dp-size": 2}]
+    if flags["scheduler-recv-interval"] is None:
+        layouts.append({"tp-size": 2, "dp-size": 2, "enable-dp-attention": True, "max-total-tokens": 640})
+    flags |= draw(pick(*[{}] * 7, *layouts))
     return ["sglang", "serve", "--model-path", MODEL, *spell(flags)]

@@ -1,5 +1,5 @@
 from hypothesis import strategies as st
-from real.cases import MODEL, pick, spell
+from real.cases import MIXTURE, MODEL, pick, spell
 
 
 @st.composite
@@ -26,6 +26,8 @@ def commands(draw):
         "max-num-queued-reqs": draw(pick(*[None] * 6, 4)),
         "max-num-queued-tokens": draw(pick(*[None] * 6, 200)),
         "performance-mode": draw(pick(None, None, "throughput")),
+        "pipeline-parallel-size": draw(pick(*[None] * 5, 2, 3)),
+        "data-parallel-size": draw(pick(*[None] * 6, 2)),
         "stream-interval": draw(pick(None, None, None, 5)),
     }
-    return ["vllm", "serve", MODEL, *spell(flags)]
+    return ["vllm", "serve", draw(pick(MODEL, MIXTURE)), "--quantization", "fp8", *spell(flags)]

@@ -28,7 +28,7 @@ class Steps(Listener):
         super().__init__(True)
         self.steps = []
 
-    def step(self, replica, start, end, rows):
+    def step(self, replica, rank, start, end, rows):
         self.steps.append((start, end, rows))
 
 

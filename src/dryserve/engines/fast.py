@@ -1,7 +1,8 @@
 """The event loop that vLLM and SGLang have in common, with work done only where something changes.
 
 A pass schedules a step and launches it. With overlap the host then waits for the step before it, and without for this
-one. Passes that would only repeat a decode are taken together, as a span.
+one; a pipeline has one more in flight for each further stage. Passes that would only repeat a decode are taken
+together, as a span.
 """
 
 from typing import cast
@@ -9,44 +10,48 @@ from typing import cast
 from mypy_extensions import i64
 
 from dryserve.cost.base import Batch, Cost
-from dryserve.engines.base import NEVER, Engine, Row, gap
+from dryserve.engines.base import NEVER, Row
 from dryserve.engines.cohort import Cohort
 from dryserve.engines.door import Door
 from dryserve.engines.sequence import ARRIVING, ENDED, RUNNING, Sequence, Step, insert_in_order, remove_in_order
+from dryserve.engines.server import Server, gap
 from dryserve.engines.span import Span
 from dryserve.metrics.results import UNKNOWN, Outcome, Results
-from dryserve.workload.request import Request
 
 
-class FastEngine(Engine):
+class FastEngine(Server):
     """Without `spans`, no request joins the cohort: every step is scheduled, and visits each of its requests."""
 
     def __init__(
-        self, replica: i64, results: Results, cost: Cost, door: Door, page_size: i64, overlap: bool, spans: bool
+        self,
+        replica: i64,
+        results: Results,
+        cost: Cost,
+        door: Door,
+        page_size: i64,
+        overlap: bool,
+        stages: i64,
+        spans: bool,
     ) -> None:
-        super().__init__(replica, results, door)
-        self.now = 0
+        super().__init__(replica, results, cost, door, stages)
         self.running: list[Sequence] = []
         self.solo: list[Sequence] = []  # the running requests that are not in the cohort, in the same order
         self.cohort = Cohort(page_size, cost.window)
         self.overlap = overlap
-        self.batch = Batch(cost.window)
-        self._cost = cost
+        self.depth = stages + 1 if overlap else stages
         self._spans = spans
         self._span = Span(overlap)
-        self._idle = True
-        self._gpu_free_at = 0
-        self._step = Step()  # the one being scheduled; between passes, the one that the host waits for
-        self._ahead = Step()  # with overlap, the one launched last
+        self._steps = [Step() for _ in range(self.depth)]  # a ring, in which a pass that launches nothing takes a place
+        self._turn: i64 = 0
+        self._step = self._steps[0]  # the one being scheduled; between passes, the one that the host waits for
+        self._in_flight: i64 = 0
         self._ridden = self._step  # the last that the cohort took
+        self._present: i64 = 0  # requests that the scheduler has read, and that have not ended
         self._logged: list[Row] = []
         self._inbox: list[Sequence] = []  # a request is in it a second time once its client has left
         self._streams_each = door.stream_interval == 1  # if not, riders leave the cohort to send a chunk
 
     # What an engine's own rules decide.
-
-    def _sequence(self, request: Request, now: int) -> Sequence:
-        raise NotImplementedError
 
     def _enqueue(self, sequence: Sequence) -> None:
         raise NotImplementedError
@@ -80,34 +85,45 @@ class FastEngine(Engine):
         """Forget a request that has ended, wherever it is, and free its KV."""
         raise NotImplementedError
 
-    # The Engine seam.
+    # What the server calls.
 
-    def _accept(self, request: Request, now: int) -> Outcome:
-        sequence = self._sequence(request, now)
-        self._inbox.append(sequence)
-        if self._idle:
-            self._idle = False
-            self.now = max(self.now, now)
-        return sequence
+    def propose(self, now: int) -> Batch:
+        self.now = now
+        self.batch.clear()
+        self._schedule()
+        return self.batch
 
-    def _cancel(self, outcome: Outcome, now: int) -> None:
+    def commit(self, launched_at: int, start: int, end: int) -> None:
+        if self.batch.decodes or self.batch.prefills:
+            if self.logs_steps:
+                self._log(start, end, 0)
+            self._launch(launched_at, end)
+        else:
+            self._step.decodes = False
+            self.idle = self._present == 0 and self._in_flight == 0 and not self._inbox
+        self._next_step()
+
+    def _accept(self, outcome: Outcome) -> None:
+        self._inbox.append(cast(Sequence, outcome))
+
+    def _cancel(self, outcome: Outcome) -> None:
         self._inbox.append(cast(Sequence, outcome))
 
     def _run(self, until: int) -> None:
-        while not self._idle:
+        while not self.idle:
             if self._step.launched:
                 if self.now > until:
                     return
                 self._deliver(self._step)
-            if self.now >= until:
+            if self.now >= until or self.led:
                 return
             self._pass(until)
 
     def _next_event(self) -> int:
-        if self._idle:
-            return NEVER
         if self._step.launched:
             return self.now
+        if self.idle or self.led:
+            return NEVER
         if self._plan_span() and self._span.steps > 1:
             return self._span.last_scheduled_at() + 1
         return self.now + 1
@@ -122,6 +138,7 @@ class FastEngine(Engine):
     def _read_inbox(self) -> None:
         for sequence in self._inbox:
             if sequence.state == ARRIVING:
+                self._present += 1
                 self._enqueue(sequence)
             elif sequence.state != ENDED:
                 self._abort(sequence)
@@ -174,30 +191,27 @@ class FastEngine(Engine):
     def _end(self, sequence: Sequence, status: i64) -> None:
         self._remove(sequence)
         sequence.state = ENDED
+        self._present -= 1
         self._report(sequence, status, self.now)
 
     # The loop.
 
     def _pass(self, until: int) -> None:
-        batch = self.batch
         if self._plan_span():
-            self._span.cut(until)
-            self._settle(self._span.steps)
-            self._take_cohort(self._span.steps)
-            self._launch()
-        else:
-            batch.clear()
-            self._schedule()
-            if batch.decodes or batch.prefills:
-                self._plan(1)
-                self._launch()
-            else:
-                self._step.decodes = False
-                self._idle = self.unfinished == 0 and not self._ahead.launched
-        if self.overlap:
-            self._step, self._ahead = self._ahead, self._step
-        if self._step.launched and self._step.end > self.now:
-            self.now = self._step.end
+            self._run_span(until)
+            return
+        batch = self.propose(self.now)
+        launched_at = start = end = self.now
+        if batch.decodes or batch.prefills:
+            launched_at += int(self.cost.host_time(batch))
+            start, end = self.pipeline.run(launched_at, self.cost.gpu_time(batch)[0])
+        self.commit(launched_at, start, end)
+
+    def _next_step(self) -> None:
+        self._turn = self._turn + 1 if self._turn + 1 < self.depth else 0
+        step = self._step = self._steps[self._turn]
+        if step.launched and step.end > self.now:
+            self.now = step.end
 
     def _plan_span(self) -> bool:
         if self.solo or self.cohort.size == 0:
@@ -205,31 +219,39 @@ class FastEngine(Engine):
         steps = self._horizon()
         if steps == 0:
             return False
-        self.batch.clear()
-        self.cohort.add_to(self.batch)
-        self._plan(steps)
+        batch = self.batch
+        batch.clear()
+        self.cohort.add_to(batch)
+        gpu, slope, holds = self.cost.gpu_time(batch)
+        self._span.plan(self.now, self.pipeline.free_at, self.cost.host_time(batch), gpu, slope, min(steps, holds))
         return True
 
-    def _plan(self, steps: i64) -> None:
-        gpu, slope, holds = self._cost.gpu_time(self.batch)
-        self._span.plan(self.now, self._gpu_free_at, self._cost.host_time(self.batch), gpu, slope, min(steps, holds))
+    def _run_span(self, until: int) -> None:
+        """Only the span's last step stays in flight."""
+        span = self._span
+        span.cut(until)
+        self._settle(span.steps)
+        self._take_cohort(span.steps)
+        last = span.steps - 1
+        if self.logs_steps:
+            for step in range(span.steps):
+                self._log(span.start(step), span.end(step), last - step)
+        if last:
+            self._deliver_inner_steps()
+        self.pipeline.free_at = span.end(last)
+        self._launch(span.start(last) if last else self.now + int(span.host), self.pipeline.free_at)
+        self._next_step()
 
     def _take_cohort(self, steps: i64) -> None:
         self.cohort.advance(steps)
         self._step.decodes = True
         self._step.riders = self.cohort.size
 
-    def _launch(self) -> None:
-        """Launch the planned span. Only its last step stays in flight."""
-        span = self._span
+    def _launch(self, launched_at: int, end: int) -> None:
         step = self._step
-        last = span.steps - 1
-        if self.logs_steps:
-            self._log()
-        if last:
-            self._deliver_inner_steps()
-        self.now = span.start(last) if last else self.now + int(span.host)
-        self._gpu_free_at = step.end = span.end(last)
+        self.now = launched_at
+        self._in_flight += 1
+        step.end = end
         step.launched = True
         if step.decodes:
             self._ridden = step
@@ -238,9 +260,9 @@ class FastEngine(Engine):
     def _deliver_inner_steps(self) -> None:
         span = self._span
         cohort = self.cohort
-        if self._ahead.launched:
+        if self._in_flight:
             self.now = span.origin
-            self._deliver(self._ahead)
+            self._deliver(self._steps[1 - self._turn])
         first = gap(cohort.token_at, span.mark(1))
         cohort.token_at = span.mark(span.steps - 1)
         if not self._streams_each:
@@ -295,6 +317,7 @@ class FastEngine(Engine):
             self.cohort.token_at = now
             if step.riders and self._streams_each:
                 self.results.gaps.add(gap(ridden_at, now), 0, 1, step.riders)
+        self._in_flight -= 1
         step.launched = step.decodes = False
         step.riders = 0
         if not step.rows:
@@ -317,11 +340,9 @@ class FastEngine(Engine):
         if last:
             self._end(sequence, sequence.fate)
 
-    def _log(self) -> None:
-        span = self._span
+    def _log(self, start: int, end: int, steps_ago: i64) -> None:
+        clock = self.cohort.clock - steps_ago
         riders = self.cohort.riders if self._step.decodes else []
-        for step in range(span.steps):
-            clock = self.cohort.clock - span.steps + step + 1
-            rows = [(int(one.request.index), 1, int(one.computed + clock - one.boarded)) for one in riders]
-            self._log_step(span.start(step), span.end(step), self._logged + rows)
+        rows = [(int(one.request.index), 1, int(one.computed + clock - one.boarded)) for one in riders]
+        self._log_step(start, end, self._logged + rows)
         self._logged.clear()

@@ -29,6 +29,7 @@ class Outcome:
     def __init__(self, request: Request, arrived_at: int) -> None:
         self.request = request
         self.arrived_at = arrived_at
+        self.queued_at = UNKNOWN  # when it reached the scheduler
         self.admitted_at = UNKNOWN
         self.first_token_at = UNKNOWN
         self.token_at = UNKNOWN
@@ -60,7 +61,9 @@ class Results:
         table = append(append(append(self.table, request.index), status), replica)
         table = append(append(append(table, _to_ns(arrived)), request.input_tokens), outcome.sent)
         table = append(append(table, outcome.cached_tokens), outcome.preemptions)
-        table = append(append(table, _since(arrived, outcome.admitted_at)), _since(arrived, outcome.first_token_at))
+        table = append(
+            append(table, _since(outcome.queued_at, outcome.admitted_at)), _since(arrived, outcome.first_token_at)
+        )
         self.table = append(table, _since(arrived, now))
         if status == COMPLETED and outcome.generated < min(request.output_tokens, request.max_tokens):
             self.cut_short += 1

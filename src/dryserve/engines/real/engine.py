@@ -9,26 +9,25 @@ from msgspec import json
 from mypy_extensions import i64
 
 from dryserve.cost.base import Batch, Cost
-from dryserve.engines.base import NEVER, Engine, gap
+from dryserve.engines.base import NEVER
 from dryserve.engines.door import Door
 from dryserve.engines.real.launcher import Launcher
 from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked, Price, Setup, Tokens
+from dryserve.engines.server import Server, gap
 from dryserve.errors import InputError
 from dryserve.metrics.results import CANCELLED, STATUSES, UNKNOWN, Outcome, Results, leaving_status
-from dryserve.workload.request import Request, Run
+from dryserve.workload.request import Run
 
 _FIRST_TOKEN_ID: Final = 1 << 20  # above any vocabulary
 
 
-class RealEngine(Engine):
+class RealEngine(Server):
     """The process runs ahead until it would read its input, and what it reports waits here until its time has come."""
 
     def __init__(
         self, replica: i64, results: Results, cost: Cost, door: Door, launcher: Launcher, setup: Setup
     ) -> None:
-        super().__init__(replica, results, door)
-        self._cost = cost
-        self._batch = Batch(cost.window)
+        super().__init__(replica, results, cost, door, setup.stages)
         self._launcher = launcher
         self._connection: Connection = launcher.start_replica(setup)
         self._decode = json.Decoder(Launch | Parked | Failure).decode
@@ -37,15 +36,27 @@ class RealEngine(Engine):
         self._serials: dict[Run, int] = {}
         self._inbox: list[Call | Cancel] = []
         self._events: deque[Tokens | End] = deque()
-        self._now = 0
-        self._idle = True
-        self._parked = False
+        self._started = False
+        self._pending: Launch | None = None  # a step that waits for its price
 
     def close(self) -> None:
         self._connection.close()
 
-    def _accept(self, request: Request, now: int) -> Outcome:
-        outcome = self._outcomes[request.index] = Outcome(request, now)
+    def propose(self, now: int) -> Batch:
+        self.now = now
+        if self._pending is None:
+            self._go(now)
+        self._fill_batch(self._pending.rows if self._pending else [], now)
+        return self.batch
+
+    def commit(self, launched_at: int, start: int, end: int) -> None:
+        launch = self._pending
+        if launch is not None:
+            self._answer(launch, Price(launched_at - launch.now, 0, 0, 0, end), start, end)
+
+    def _accept(self, outcome: Outcome) -> None:
+        request = outcome.request
+        self._outcomes[request.index] = outcome
         prompt = request.input_tokens
         runs = request.text.at(prompt - 1).lineage()
         ends = [int(run.start) for run in runs[1:]] + [int(prompt)]
@@ -53,79 +64,91 @@ class RealEngine(Engine):
         cap = self.door.max_tokens(request)
         answer = self._token(request.text, prompt)
         length = min(request.output_tokens, cap)
-        self._post(Call(request.index, now, ranges, answer, length, cap, request.priority, request.routing_key), now)
-        return outcome
+        self._inbox.append(
+            Call(request.index, outcome.arrived_at, ranges, answer, length, cap, request.priority, request.routing_key)
+        )
 
     def _token(self, run: Run, position: int) -> int:
         return _FIRST_TOKEN_ID + self._serials.setdefault(run, len(self._serials)) + position
 
-    def _cancel(self, outcome: Outcome, now: int) -> None:
-        self._post(Cancel(outcome.request.index), now)
-
-    def _post(self, message: Call | Cancel, now: int) -> None:
-        self._inbox.append(message)
-        if self._idle:
-            self._idle = False
-            self._now = max(self._now, now)
+    def _cancel(self, outcome: Outcome) -> None:
+        self._inbox.append(Cancel(outcome.request.index))
 
     def _next_event(self) -> int:
         if self._events:
             return self._events[0].at
-        return NEVER if self._idle else self._now + 1
+        return NEVER if self.idle or self.led else self.now + 1
 
     def _run(self, until: int) -> None:
         self._apply(until)
-        while not self._idle and self._now < until:
-            if not self._parked:  # it has only just started
-                self._read()
-            self._send(json.encode(Go(self._now, until, self._inbox)))
-            self._inbox.clear()
-            while self._read():
+        while not self.idle and self.now < until and not self.led:
+            self._go(until)
+            while self._pending is not None:
+                self._price(self._pending)
                 self._apply(until)
             self._apply(until)
 
-    def _read(self) -> bool:
-        """Take the next message. Returns whether more will follow."""
+    def _go(self, until: int) -> None:
+        if not self._started:
+            self._started = True
+            self._receive()
+        self._send(json.encode(Go(self.now, until, self._inbox)))
+        self._inbox.clear()
+        self._read()
+
+    def _read(self) -> None:
+        message = self._receive()
+        self._events.extend(message.events)
+        self.now = message.now
+        self.idle = isinstance(message, Parked) and message.idle and not self._inbox
+        self._pending = message if isinstance(message, Launch) else None
+
+    def _receive(self) -> Launch | Parked:
         try:
-            message = self._decode(self._connection.recv_bytes())
+            message: Launch | Parked | Failure = self._decode(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             message = Failure(f"its process ended. {self._launcher.log()[-300:].strip()}")
         if isinstance(message, Failure):
             raise InputError(f"The real {self._launcher.engine} scheduler stopped: {message.message}")
-        self._events.extend(message.events)
-        if isinstance(message, Launch):
-            self._launch(message.now, message.gpu_free_at, message.rows)
-            return True
-        if self._parked:
-            self._now, self._idle = message.now, message.idle
-        self._parked = True
-        return False
+        return message
 
     def _send(self, data: bytes) -> None:
         try:
             self._connection.send_bytes(data)
         except ConnectionError:
-            self._read()  # which says why
+            self._receive()  # which says why
 
-    def _launch(self, now: int, gpu_free_at: int, rows: list[int]) -> None:
-        batch = self._batch
-        batch.clear()
+    def _fill_batch(self, rows: list[int], now: int) -> None:
+        self.batch.clear()
         for at in range(0, len(rows), 3):
-            batch.add(rows[at + 1], rows[at + 2])
+            self.batch.add(rows[at + 1], rows[at + 2])
             outcome = self._outcomes[rows[at]]
             if outcome.admitted_at == UNKNOWN:
                 outcome.admitted_at = now
                 outcome.cached_tokens = rows[at + 2] - rows[at + 1]
-        host = int(self._cost.host_time(batch))
-        gpu, slope, steps = self._cost.gpu_time(batch)
+
+    def _price(self, launch: Launch) -> None:
+        batch = self.batch
+        self._fill_batch(launch.rows, launch.now)
+        host = int(self.cost.host_time(batch))
+        gpu, slope, steps = self.cost.gpu_time(batch)
         # Where steps are logged, each is priced by itself, so a comparison also checks the fast scheduler's spans.
-        repeats = 0 if self.logs_steps or batch.prefills else steps - 1
+        if self.logs_steps or self.pipeline.stages > 1:
+            start, end = self.pipeline.run(launch.now + host, gpu)
+            self._answer(launch, Price(host, 0, 0, 0, end), start, end)
+            return
+        repeats = 0 if batch.prefills else int(steps) - 1
         if repeats and batch.decodes_in_window:
-            repeats = min(repeats, *(batch.window - context for context in rows[2::3] if context < batch.window))
+            repeats = min(repeats, batch.window - max([one for one in launch.rows[2::3] if one < batch.window]))
         self._send(json.encode(Price(host, gpu, slope, repeats)))
+        self._read()
+
+    def _answer(self, launch: Launch, price: Price, start: int, end: int) -> None:
         if self.logs_steps:
-            start = max(now + host, gpu_free_at)
-            self._log_step(start, start + int(gpu), list(zip(rows[::3], rows[1::3], rows[2::3], strict=True)))
+            rows = launch.rows
+            self._log_step(start, end, list(zip(rows[::3], rows[1::3], rows[2::3], strict=True)))
+        self._send(json.encode(price))
+        self._read()
 
     def _apply(self, until: int) -> None:
         while self._events and self._events[0].at <= until:

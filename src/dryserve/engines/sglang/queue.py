@@ -25,7 +25,7 @@ class WaitingQueue:
         self.sequences: deque[SglangSequence] = deque()
         self.size: i64 = 0
         self._prefilled: i64 = 0  # SGLang's count of prefilled tokens, which is hrrn's clock
-        self._tokens_per_decode: i64 = 0
+        self.tokens_per_decode: i64 = 0
         policy = settings.schedule_policy
         self._policy: str = "fcfs" if settings.disable_radix_cache and policy in _CACHE_AWARE else policy
         self.shortest_first = self._policy == "shortest-prefill-first"
@@ -59,11 +59,11 @@ class WaitingQueue:
     def count_prefill(self, tokens: i64, becomes_running_batch: bool) -> None:
         self._prefilled += tokens
         if becomes_running_batch:
-            self._tokens_per_decode = tokens
+            self.tokens_per_decode = tokens
 
     def count_decodes(self, steps: i64) -> None:
         """The running batch keeps the token count of the prefill that began it, and SGLang adds that at every step."""
-        self._prefilled += steps * self._tokens_per_decode
+        self._prefilled += steps * self.tokens_per_decode
 
     def sort(self, running: list[Sequence]) -> None:
         if self.size == 0:

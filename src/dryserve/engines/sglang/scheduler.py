@@ -17,7 +17,7 @@ from dryserve.engines.sglang.ratio import RETRACT_STEPS, NewTokenRatio
 from dryserve.engines.sglang.receiver import Receiver
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
-from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Results, leaving_status
+from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Outcome, Results, leaving_status
 from dryserve.workload.request import Request
 
 
@@ -32,8 +32,9 @@ class SglangEngine(FastEngine):
         seed: int = 0,
         spans: bool = True,
     ) -> None:
-        overlap = not settings.disable_overlap_schedule
-        super().__init__(replica, results, cost, SglangDoor(settings), settings.page_size, overlap, spans)
+        door, stages = SglangDoor(settings), settings.pp_size
+        overlap = stages == 1 and not settings.disable_overlap_schedule
+        super().__init__(replica, results, cost, door, settings.page_size, overlap, stages, spans)
         self.capacity: i64 = settings.max_total_tokens
         eviction = eviction_policy(settings.radix_eviction_policy, settings.radix_eviction_policy_config)
         self.cache = RadixCache(self.capacity, settings.page_size, eviction)
@@ -58,7 +59,7 @@ class SglangEngine(FastEngine):
         self._first_position: i64 = 0
         self._next_position: i64 = 0
 
-    def _sequence(self, request: Request, now: int) -> Sequence:
+    def _outcome(self, request: Request, now: int) -> Outcome:
         sequence = SglangSequence(request, now, self.door.max_tokens(request), self.cache.root)
         sequence.rank = request.priority * self._rank_sign
         return sequence
@@ -82,6 +83,8 @@ class SglangEngine(FastEngine):
     def _schedule(self) -> None:
         if self._receiver.reads(bool(self._budget.batch)):
             self._read_inbox()
+        if self._chunked is not None:
+            self._checkpoint(self._chunked, self._chunked.computed)
         if self._budget.batch:
             self._merge_last_prefill()
         if self._preempting or not self.running:
@@ -92,7 +95,7 @@ class SglangEngine(FastEngine):
             self._prefill()
         elif self.running:
             self._decode()
-        elif not self._waiting.size and not self._ahead.launched:
+        elif self._present == 0 and self._in_flight == 0:
             self._ratio.reset()
             self._receiver.idled()
 
@@ -120,16 +123,14 @@ class SglangEngine(FastEngine):
         if self._mixed or not self.running:
             self._full = False
         for sequence in self._budget.batch:
-            if sequence is self._chunked:
-                self._checkpoint(sequence, sequence.computed)
-            elif sequence.state != ENDED:
+            if sequence is self._budget.cut or sequence.state == ENDED:
+                self._full = False
+            else:
                 self._start_running(sequence)
-                continue
-            self._full = False
         self._budget.batch.clear()
 
     def _choose_prefills(self) -> None:
-        if len(self.running) >= self._max_running and self._chunked is None and not self._preempting:
+        if self._slots() <= 0 and self._chunked is None and not self._preempting:
             self._full = True
             return
         budget = self._budget
@@ -147,12 +148,15 @@ class SglangEngine(FastEngine):
             )
         self._admit_waiting(ratio)
         self._chunked = budget.cut
-        if not budget.batch and not self.running and not self._ahead.launched and not self._preempted:
+        if self._present == waiting.size and self._in_flight == 0:
             # SGLang would wait for ever for room that an empty pool does not have.
             self._end(waiting.sequences[0], POOL_TOO_SMALL)
         for victim in self._preempted:
             self._enqueue(victim)
         self._preempted.clear()
+
+    def _slots(self) -> i64:
+        return self._max_running - len(self.running) - len(self._budget.batch)
 
     def _expected_output(self, sequence: Sequence, ratio: float) -> float:
         return float(min(sequence.max_tokens - self.generated(sequence), OUTPUT_CLIP)) * ratio
@@ -161,7 +165,7 @@ class SglangEngine(FastEngine):
         verdict: i64 = CONTINUE
         while verdict == CONTINUE and self._waiting.size and self._budget.state() != NO_COMPUTE:
             head = self._waiting.sequences[0]
-            if len(self._budget.batch) + len(self.running) >= self._max_running:
+            if self._slots() <= 0:
                 self._full = True
             if self._full and not (self._preempting and self._preempt_for(head, ratio)):
                 return

@@ -12,7 +12,7 @@ from dryserve.engines.vllm.cadence import Cadence
 from dryserve.engines.vllm.door import VllmDoor
 from dryserve.engines.vllm.queue import FcfsQueue, PriorityQueue
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.metrics.results import Results, leaving_status
+from dryserve.metrics.results import Outcome, Results, leaving_status
 from dryserve.units import UNLIMITED
 from dryserve.workload.request import Request
 
@@ -22,6 +22,9 @@ class VllmSequence(Sequence):
         super().__init__(request, now, max_tokens)
         self.table = BlockTable(request.text)
         self.prefilling = True  # its last step did not catch up
+        # Under pipelining, the passes from which it may decode again, and by which all its steps are back.
+        self.next_turn: i64 = 0
+        self.back_by: i64 = 0
 
     def wanted(self) -> i64:
         return 0 if self.reaches_max_tokens() else self.known() + self.in_flight - self.computed
@@ -36,8 +39,8 @@ class VllmSequence(Sequence):
 
 class VllmEngine(FastEngine):
     def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings, spans: bool = True) -> None:
-        door = VllmDoor(settings)
-        super().__init__(replica, results, cost, door, settings.block_size, settings.async_scheduling, spans)
+        door, stages = VllmDoor(settings), settings.pipeline_parallel_size
+        super().__init__(replica, results, cost, door, settings.block_size, settings.async_scheduling, stages, spans)
         self.capacity: i64 = settings.num_gpu_blocks - 1
         self.pool = BlockPool(self.capacity, settings.block_size)
         self._block_size: i64 = settings.block_size
@@ -60,7 +63,7 @@ class VllmEngine(FastEngine):
         self._decodes_only = False
         self._prefilled = False
 
-    def _sequence(self, request: Request, now: int) -> Sequence:
+    def _outcome(self, request: Request, now: int) -> Outcome:
         return VllmSequence(request, now, self.door.max_tokens(request))
 
     def _enqueue(self, sequence: Sequence) -> None:
@@ -87,7 +90,7 @@ class VllmEngine(FastEngine):
 
     def _horizon(self) -> i64:
         cohort = self.cohort
-        admits = self.unfinished > cohort.size and cohort.size < min(self._max_seqs, self._max_tokens)
+        admits = self._present > cohort.size and cohort.size < min(self._max_seqs, self._max_tokens)
         if self._inbox or (admits and not self._stalled):
             return 0
         return cohort.steps_within(self.pool.free, cohort.horizon())
@@ -95,15 +98,15 @@ class VllmEngine(FastEngine):
     def _settle(self, steps: i64) -> None:
         self.pool.allocate(self.cohort.new_pages(steps))
         if not self._cadence.holds_back(steps - 1):
-            self._cadence.saw_queue(self.unfinished > self.cohort.size)
+            self._cadence.saw_queue(self._present > self.cohort.size)
         self._cadence.decoded(steps)
 
     def _begin_pass(self) -> None:
         self._budget = self._max_tokens
         self._stalled = self._prefilled = False
         self._longest_chunk = UNLIMITED
-        if self._threshold and self.unfinished > 1:
-            self._longest_chunk = max(self._threshold, self._max_batched // self.unfinished if self._adaptive else 0)
+        if self._threshold and self._present > 1:
+            self._longest_chunk = max(self._threshold, self._max_batched // self._present if self._adaptive else 0)
         self._decodes_only = self._cadence.holds_back() and (
             self.cohort.size > 0 or not all(cast(VllmSequence, one).prefilling for one in self.solo)
         )
@@ -123,7 +126,7 @@ class VllmEngine(FastEngine):
         running = len(self.running)
         for solo in self.solo.copy():  # a victim may come before or after the request that needs its blocks
             sequence = cast(VllmSequence, solo)
-            tokens = min(min(sequence.wanted(), self._longest_chunk), self._budget)
+            tokens = min(min(self._wanted(sequence), self._longest_chunk), self._budget)
             if tokens == 0 or sequence.state != RUNNING or (self._decodes_only and sequence.prefilling):
                 continue
             blocks = self._new_blocks(sequence, tokens)
@@ -137,12 +140,15 @@ class VllmEngine(FastEngine):
                 self._commit(cast(VllmSequence, solo))
         return len(self.running) == running
 
+    def _wanted(self, sequence: VllmSequence) -> i64:
+        return sequence.wanted()
+
     def _schedule_waiting(self) -> None:
-        while self._budget and len(self.running) < min(self.unfinished, self._max_seqs):
+        while self._budget and len(self.running) < min(self._present, self._max_seqs):
             if not self._admit(cast(VllmSequence, self._waiting.head())):
                 break
         if not self._decodes_only:
-            self._cadence.saw_queue(self.unfinished > len(self.running))
+            self._cadence.saw_queue(self._present > len(self.running))
 
     def _admit(self, sequence: VllmSequence) -> bool:
         known = sequence.known()

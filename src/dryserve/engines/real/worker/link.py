@@ -41,11 +41,11 @@ class Link:
             price.repeats -= 1
             price.gpu += price.slope
         else:
-            launch = Launch(self.now, self._gpu_free_at, self._events, rows)
+            launch = Launch(self.now, self._events, rows)
             price = self._price = json.decode(self._ask(launch), type=Price)
         self._rows = rows
         self.now += price.host
-        self._gpu_free_at = max(self.now, self._gpu_free_at) + price.gpu
+        self._gpu_free_at = price.end or max(self.now, self._gpu_free_at) + price.gpu
         return self._gpu_free_at
 
     def wait(self, until: int) -> None:

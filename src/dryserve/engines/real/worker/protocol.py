@@ -16,6 +16,7 @@ class Setup(Struct):
     page_size: int
     ignore_eos: bool
     seed: int
+    stages: int = 1
 
 
 class Call(Struct, array_like=True, tag="call"):
@@ -67,7 +68,6 @@ class Launch(Struct, array_like=True, tag="launch"):
     """Answered with a Price."""
 
     now: int
-    gpu_free_at: int
     events: list[Tokens | End]
     rows: list[int]  # id, new tokens and context with them, for each request in turn
 
@@ -79,6 +79,7 @@ class Price(Struct, array_like=True):
     gpu: int
     slope: int
     repeats: int
+    end: int = 0  # given where the step does not simply follow the last: in a pipeline, or in lockstep
 
 
 class Parked(Struct, array_like=True, tag="parked"):

@@ -57,6 +57,7 @@ def prepare() -> None:
 
 def serve(setup: Setup, link: Link) -> None:
     from . import sglang_hooks
+    from .sglang_pipeline import run_micro_batches
     from .sglang_replica import Replica
 
     scheduler = _build_scheduler(setup)
@@ -67,6 +68,8 @@ def serve(setup: Setup, link: Link) -> None:
     scheduler.model_config.vocab_size = 1 << 31  # a token beyond the vocabulary would end its answer
     sglang_hooks.replica = Replica(scheduler, link, setup.ignore_eos)
     random.seed(setup.seed)
+    if setup.stages > 1:
+        run_micro_batches(scheduler, setup.stages)
     scheduler.run_event_loop()
 
 

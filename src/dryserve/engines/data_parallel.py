@@ -1,0 +1,90 @@
+"""A replica with several schedulers behind one API server."""
+
+from mypy_extensions import i64
+
+from dryserve.cost.base import Batch, Cost
+from dryserve.engines.base import NEVER, Engine, Listener
+from dryserve.engines.pipeline import Pipeline
+from dryserve.engines.server import Server
+from dryserve.workload.request import Request
+
+
+class DataParallel(Engine):
+    """Ranks take requests in turn. With `by_load`, as in vLLM, the turn only breaks ties among the least loaded."""
+
+    def __init__(self, ranks: list[Server], by_load: bool) -> None:
+        self.ranks = ranks
+        self._by_load = by_load
+        self._turn: i64 = 0
+        for number, rank in enumerate(ranks):
+            rank.rank = number
+
+    def listen(self, listener: Listener) -> None:
+        for rank in self.ranks:
+            rank.listen(listener)
+
+    def load(self) -> i64:
+        return sum([int(rank.unfinished) for rank in self.ranks])
+
+    def submit(self, request: Request, now: int) -> None:
+        ranks = self.ranks
+        chosen = ranks[self._turn]
+        if self._by_load:
+            for rank in ranks[self._turn :] + ranks[: self._turn]:
+                if rank.unfinished < chosen.unfinished:
+                    chosen = rank
+        self._turn = (self._turn + 1) % len(ranks)
+        chosen.submit(request, now)
+
+    def advance(self, until: int) -> None:
+        for rank in self.ranks:
+            rank.advance(until)
+
+    def next_event(self) -> int:
+        return min([rank.next_event() for rank in self.ranks])
+
+
+class Lockstep(DataParallel):
+    """Ranks that share layers take every step together: it starts when the last is ready, and ends with the slowest."""
+
+    def __init__(self, ranks: list[Server], by_load: bool, cost: Cost, stages: i64) -> None:
+        super().__init__(ranks, by_load)
+        self._cost = cost
+        self._pipeline = Pipeline(stages)
+        self._nothing = Batch(cost.window)
+        for rank in ranks:
+            rank.led = True
+
+    def advance(self, until: int) -> None:
+        while True:
+            due = self._next_pass()
+            now = min(until, super().next_event() if due == NEVER else due)
+            super().advance(now)
+            if now == until:
+                return
+            if now == due:
+                self._step(now)
+
+    def next_event(self) -> int:
+        return min(super().next_event(), self._next_pass() + 1)
+
+    def _next_pass(self) -> int:
+        due = -1
+        for rank in self.ranks:
+            if not rank.idle:
+                due = max(due, rank.now)
+        return NEVER if due < 0 else due
+
+    def _step(self, now: int) -> None:
+        batches = [self._nothing if rank.idle else rank.propose(now) for rank in self.ranks]
+        host: i64 = -1
+        for batch in batches:
+            if batch.decodes or batch.prefills:
+                host = max(host, self._cost.host_time(batch))
+        launched_at = start = end = now
+        if host >= 0:
+            launched_at += int(host)
+            start, end = self._pipeline.run(launched_at, self._cost.lockstep_time(batches))
+        for at, rank in enumerate(self.ranks):
+            if batches[at] is not self._nothing:
+                rank.commit(launched_at, start, end)

@@ -1,0 +1,149 @@
+"""One scheduler, fast or real, with the API server before it and the clients that wait on it."""
+
+from heapq import heappop, heappush
+from typing import Final
+
+from mypy_extensions import i64
+
+from dryserve.cost.base import Batch, Cost
+from dryserve.engines.base import Engine, Listener, Row
+from dryserve.engines.door import Door
+from dryserve.engines.pipeline import Pipeline
+from dryserve.metrics.results import COMPLETED, NO_TOKENS, UNKNOWN, Outcome, Results
+from dryserve.units import NS
+from dryserve.workload.request import Request
+
+_LONGEST_GAP: Final = (1 << 62) - 1
+
+
+class Server(Engine):
+    def __init__(self, replica: i64, results: Results, cost: Cost, door: Door, stages: i64) -> None:
+        self.replica = replica
+        self.rank: i64 = 0
+        self.results = results
+        self.cost = cost
+        self.door = door
+        self.pipeline = Pipeline(stages)
+        self.batch = Batch(cost.window)
+        self.now = 0  # the scheduler's own time, which is ahead while it waits for a step
+        self.idle = True
+        self.led = False  # whether its passes are made from outside, with `propose` and `commit`
+        self.unfinished: i64 = 0
+        self.prefilling_tokens: i64 = 0  # in the prompts of requests that have had no token yet
+        self.logs_steps = False
+        self._listeners: list[Listener] = []
+        self._timers: list[tuple[int, int, Outcome]] = []  # when requests reach the scheduler, and when clients leave
+        self._timers_set = 0
+        self._intake_free_at = 0
+
+    def listen(self, listener: Listener) -> None:
+        self._listeners.append(listener)
+        self.logs_steps = self.logs_steps or listener.wants_steps
+
+    def load(self) -> i64:
+        return self.unfinished
+
+    def submit(self, request: Request, now: int) -> None:
+        empty = request.input_tokens < 1 or request.output_tokens < 1 or request.max_tokens < 1
+        status: i64 = NO_TOKENS if empty else self.door.refusal(request, self.unfinished, self.prefilling_tokens)
+        self.unfinished += 1
+        self.prefilling_tokens += request.input_tokens
+        if status != COMPLETED:
+            self._report(Outcome(request, now), status, now)
+            return
+        outcome = self._outcome(request, now)
+        busy, latency = self.cost.intake_time(request.input_tokens, self.unfinished - 1)
+        self._intake_free_at = max(now, self._intake_free_at) + int(busy)
+        queued_at = self._intake_free_at + int(latency)
+        if queued_at == now:
+            self._fire(outcome, now)
+        else:
+            self._set_timer(queued_at, outcome)
+        if request.patience_ns:
+            self._set_timer(max(queued_at, now + int(request.patience_ns) * NS), outcome)
+
+    def advance(self, until: int) -> None:
+        while self._timers and self._timers[0][0] <= until:
+            due, _, outcome = heappop(self._timers)
+            if not outcome.ended:
+                self._run(due)
+            if not outcome.ended:
+                self._fire(outcome, due)
+        self._run(until)
+
+    def next_event(self) -> int:
+        due = self._next_event()
+        return min(due, self._timers[0][0]) if self._timers else due
+
+    def _set_timer(self, due: int, outcome: Outcome) -> None:
+        self._timers_set += 1
+        heappush(self._timers, (due, self._timers_set, outcome))
+
+    def _fire(self, outcome: Outcome, now: int) -> None:
+        if outcome.queued_at == UNKNOWN:
+            outcome.queued_at = now
+            self._accept(outcome)
+        else:
+            self._cancel(outcome)
+        if self.idle:
+            self.idle = False
+            self.now = max(self.now, now)
+
+    # What a scheduler, fast or real, provides.
+
+    def propose(self, now: int) -> Batch:
+        """Make a scheduling pass. The batch may be empty."""
+        raise NotImplementedError
+
+    def commit(self, launched_at: int, start: int, end: int) -> None:
+        """Finish that pass: the host is done with its step at `launched_at`, and the GPU at `end`."""
+        raise NotImplementedError
+
+    def _outcome(self, request: Request, now: int) -> Outcome:
+        return Outcome(request, now)
+
+    def _accept(self, outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    def _cancel(self, outcome: Outcome) -> None:
+        """The client has left. The request ends when the scheduler has heard of it."""
+        raise NotImplementedError
+
+    def _run(self, until: int) -> None:
+        raise NotImplementedError
+
+    def _next_event(self) -> int:
+        raise NotImplementedError
+
+    # What it reports with.
+
+    def _stream(self, outcome: Outcome, now: int, flush: bool) -> None:
+        """The request has generated more. Tokens that are sent together share their gap equally."""
+        unsent = outcome.generated - outcome.sent
+        if outcome.first_token_at == UNKNOWN:
+            outcome.first_token_at = now
+            self.prefilling_tokens -= outcome.request.input_tokens
+        elif flush or unsent >= self.door.stream_interval:
+            self.results.gaps.add(gap(outcome.token_at, now) // unsent, 0, 1, unsent)
+        else:
+            return
+        outcome.token_at = now
+        outcome.sent = outcome.generated
+
+    def _report(self, outcome: Outcome, status: i64, now: int) -> None:
+        outcome.ended = True
+        self.unfinished -= 1
+        if outcome.first_token_at == UNKNOWN:
+            self.prefilling_tokens -= outcome.request.input_tokens
+        self.results.add(outcome, status, self.replica, now)
+        for listener in self._listeners:
+            listener.ended(outcome.request, now)
+
+    def _log_step(self, start: int, end: int, rows: list[Row]) -> None:
+        rows.sort()
+        for listener in self._listeners:
+            listener.step(self.replica, self.rank, start, end, rows)
+
+
+def gap(start: int, end: int) -> i64:
+    return min(end - start, _LONGEST_GAP)

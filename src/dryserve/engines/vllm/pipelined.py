@@ -1,0 +1,44 @@
+"""vLLM under pipeline parallelism: a step is in flight for each stage, and a request decodes in only one of them."""
+
+from typing import cast
+
+from mypy_extensions import i64
+
+from dryserve.cost.base import Cost
+from dryserve.engines.vllm.scheduler import VllmEngine, VllmSequence
+from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.metrics.results import Results
+
+
+class PipelinedVllm(VllmEngine):
+    def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings) -> None:
+        super().__init__(replica, results, cost, settings, False)
+        self._passes: i64 = 0
+
+    def _begin_pass(self) -> None:
+        super()._begin_pass()
+        self._passes += 1
+
+    def _wanted(self, sequence: VllmSequence) -> i64:
+        return sequence.wanted() if self._passes >= sequence.next_turn else 0
+
+    def _commit(self, sequence: VllmSequence) -> None:
+        super()._commit(sequence)
+        sequence.back_by = self._passes + self.depth
+        if not sequence.prefilling:
+            sequence.next_turn = self._passes + self.pipeline.stages
+
+    def _schedule_waiting(self) -> None:
+        """A preempted request is passed over until the results of its last steps are back."""
+        passed: list[VllmSequence] = []
+        while self._budget and len(self.running) < min(self._present - len(passed), self._max_seqs):
+            head = cast(VllmSequence, self._waiting.head())
+            if self._passes < head.back_by:
+                self._waiting.remove(head)
+                passed.append(head)
+            elif not self._admit(head):
+                break
+        for sequence in reversed(passed):
+            self._waiting.put_back(sequence)
+        if not self._decodes_only:
+            self._cadence.saw_queue(self._present - len(passed) > len(self.running))

@@ -1,0 +1,85 @@
+"""Builds a scenario's replicas: fast or real schedulers, alone or as data-parallel ranks."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from dryserve.deployment.deploy import Deployment
+from dryserve.engines.base import Engine
+from dryserve.engines.data_parallel import DataParallel, Lockstep
+from dryserve.engines.server import Server
+from dryserve.engines.sglang.door import SglangDoor
+from dryserve.engines.sglang.pipelined import PipelinedSglang
+from dryserve.engines.sglang.scheduler import SglangEngine
+from dryserve.engines.vllm.door import VllmDoor
+from dryserve.engines.vllm.pipelined import PipelinedVllm
+from dryserve.engines.vllm.scheduler import VllmEngine
+from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.errors import InputError
+from dryserve.metrics.results import Results
+from dryserve.scenario.schema import Scenario
+
+if TYPE_CHECKING:
+    from dryserve.engines.real.launcher import Launcher
+
+_MOST_REAL_SCHEDULERS = 64
+
+Schedulers = Callable[[int, int], Server]  # from a replica's number and a seed
+
+
+def build_replicas(scenario: Scenario, deployment: Deployment, scheduler: Schedulers) -> list[Engine]:
+    layout = deployment.replica.layout
+    by_load = scenario.serve.engine == "vllm"
+    replicas: list[Engine] = []
+    for replica in range(scenario.replicas):
+        ranks = [scheduler(replica, scenario.seed << 32 | replica << 12 | rank) for rank in range(layout.schedulers)]
+        if deployment.lockstep:
+            replicas.append(Lockstep(ranks, by_load, deployment.cost, layout.pp))
+        else:
+            replicas.append(DataParallel(ranks, by_load) if len(ranks) > 1 else ranks[0])
+    return replicas
+
+
+def fast_schedulers(deployment: Deployment, results: Results, ignore_eos: bool, spans: bool) -> Schedulers:
+    settings, cost, pipelined = deployment.settings, deployment.cost, deployment.replica.layout.pp > 1
+
+    def build(replica: int, seed: int) -> Server:
+        if isinstance(settings, VllmSettings):
+            if pipelined:
+                return PipelinedVllm(replica, results, cost, settings)
+            return VllmEngine(replica, results, cost, settings, spans)
+        if pipelined:
+            return PipelinedSglang(replica, results, cost, settings, ignore_eos, seed)
+        return SglangEngine(replica, results, cost, settings, ignore_eos, seed, spans)
+
+    return build
+
+
+def real_schedulers(
+    scenario: Scenario,
+    deployment: Deployment,
+    results: Results,
+    ignore_eos: bool,
+    launcher: "Launcher | None",
+    stack: ExitStack,
+) -> Schedulers:
+    """Their processes end when the stack closes."""
+    from dryserve.deployment.real import real_setup
+    from dryserve.engines.real.engine import RealEngine
+    from dryserve.engines.real.launcher import Launcher
+
+    if scenario.replicas * deployment.replica.layout.schedulers > _MOST_REAL_SCHEDULERS:
+        raise InputError(
+            f"scheduler: real starts a process for each replica or data-parallel rank, at most {_MOST_REAL_SCHEDULERS}."
+        )
+    started = launcher or stack.enter_context(Launcher(scenario.serve.engine))
+    settings = deployment.settings
+    door = VllmDoor(settings) if isinstance(settings, VllmSettings) else SglangDoor(settings)
+
+    def build(replica: int, seed: int) -> Server:
+        setup = real_setup(deployment, ignore_eos, seed, started.folder)
+        engine = RealEngine(replica, results, deployment.cost, door, started, setup)
+        stack.callback(engine.close)
+        return engine
+
+    return build
