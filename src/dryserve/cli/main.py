@@ -14,6 +14,10 @@ _GROUPS = {
         "verify": "compare the fast scheduler with the real one, step by step",
         "engines": "install or list the real vLLM and SGLang schedulers",
     },
+    "match my hardware": {
+        "compare": "put predictions beside the results of a benchmark client",
+        "calibrate": "fit a profile to the results of a benchmark client",
+    },
 }
 _COMMANDS = {name: purpose for group in _GROUPS.values() for name, purpose in group.items()}
 _EXAMPLE = "dryserve run --gpu h100-sxm --trace monday.jsonl -- vllm serve Qwen/Qwen3-8B -tp 2"

@@ -1,6 +1,6 @@
 """From a scenario to one replica: the engine's settings, the cost of its steps and the facts to show."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
@@ -17,8 +17,11 @@ from dryserve.deployment.replica import Replica, setting
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.scenario.command import Command
-from dryserve.scenario.schema import Scenario, StepTime
+from dryserve.scenario.schema import Scenario, StepTable, StepTime
 from dryserve.units import US
+
+if TYPE_CHECKING:
+    from dryserve.deployment.trust import Evidence
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
@@ -32,9 +35,11 @@ class Deployment(Struct, frozen=True, kw_only=True):
     unmodelled: list[str]  # beyond those of the command
     notes: list[str]
     facts: dict[str, Any]  # JSON-ready, for every result
+    evidence: "Evidence | None" = None  # what its profile rests on
 
 
 def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
+    """`scales` stand in for the scenario's profile."""
     command = scenario.serve
     engine = vllm if command.engine == "vllm" else sglang
     gpu = find_gpu(scenario.gpu)
@@ -43,22 +48,41 @@ def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
     replica = Replica(command, model, gpu, engine.layout(command), scenario.kv_tokens, notes=[])
     replica.check()
     settings, kv_tokens = engine.start(replica)
+    lockstep = replica.layout.shares_experts and (command.engine == "sglang" or _has_experts(model))
+    evidence = None
+    if scenario.profile is not None and scales is None:
+        from dryserve.deployment.profiles import apply_profile
+
+        scales, evidence = apply_profile(scenario.profile, replica)
     if scenario.step_time is not None:
         cost: Cost = _linear_cost(scenario.step_time)
     else:
         cost = replica_cost(replica, node, settings, scales or Scales())
+    if scenario.predictor != "physical":
+        cost, evidence = _other_predictor(scenario, replica, cost, lockstep), None
     return Deployment(
         settings=settings,
         cost=cost,
         replica=replica,
         node=node,
-        lockstep=replica.layout.shares_experts and (command.engine == "sglang" or _has_experts(model)),
+        lockstep=lockstep,
         gpus=replica.layout.gpus,
         kv_tokens=kv_tokens,
         unmodelled=_unmodelled(command),
         notes=replica.notes + _limits(replica, node),
         facts={"gpu": gpu.name, "node": structs.asdict(node), "model": _model_facts(model)},
+        evidence=evidence,
     )
+
+
+def _other_predictor(scenario: Scenario, replica: Replica, physical: Cost, lockstep: bool) -> Cost:
+    from dryserve.deployment.predictors import aiconfigurator_cost, replay_cost
+
+    if scenario.profile is not None:
+        replica.notes.append("With another predictor, the profile no longer sets the GPU's times, only the host's.")
+    if isinstance(scenario.predictor, StepTable):
+        return replay_cost(scenario.predictor.steps, replica, physical)
+    return aiconfigurator_cost(replica, physical, lockstep)
 
 
 def _load_model(command: Command) -> Model:

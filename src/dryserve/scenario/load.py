@@ -18,8 +18,16 @@ from dryserve.scenario.schema import Scenario
 from dryserve.scenario.secrets import shown_name
 
 _EXAMPLES = {"gpu": "gpu: h100-sxm", "serve": "serve: vllm serve Qwen/Qwen3-8B"}
-_PATH_KEYS = [("workload", "trace")]
-_TEXT_KEYS = ("serve", "engine_version", "workload.trace", "serve.model", "serve.model_path")
+_PATH_KEYS: list[KeyPath] = [("workload", "trace"), ("predictor", "steps"), ("profile",)]
+_TEXT_KEYS = (
+    "serve",
+    "engine_version",
+    "workload.trace",
+    "serve.model",
+    "serve.model_path",
+    "profile",
+    "predictor.steps",
+)
 _TYPE_WORDS = {
     "int": "a whole number",
     "float": "a number",
@@ -30,11 +38,22 @@ _TYPE_WORDS = {
 }
 
 
+class Overlay(msgspec.Struct, frozen=True):
+    """Top-level keys from another file, which replace the scenario's own."""
+
+    keys: Mapping[str, Any]
+    folder: str  # that their paths are relative to
+
+
 def load_scenario(
-    source: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    overlay: Overlay | None = None,
 ) -> Scenario:
     """`overrides` have dotted keys: `workload.trace`, or `serve.max-num-seqs` for a flag. None restores a default."""
     draft = _Draft(source)
+    if overlay is not None:
+        draft.lay_over(overlay)
     for key, value in (overrides or {}).items():
         draft.override(str(key), value)
     try:
@@ -64,6 +83,7 @@ class _Draft:
         self.lines: dict[KeyPath, int] = {}
         self.overridden: list[KeyPath] = []
         self.flags: dict[str, Any] = {}
+        self.overlaid: dict[KeyPath, str] = {}  # with the folder of each
         if isinstance(source, Mapping):
             self.data = dict(source)
         elif isinstance(source, str | os.PathLike):
@@ -72,6 +92,11 @@ class _Draft:
             self.data, self.lines = read_mapping(self.name)
         else:
             raise InputError(f"A scenario is a file's path or a mapping of keys, not {type(source).__name__}.")
+
+    def lay_over(self, overlay: Overlay) -> None:
+        for key, value in overlay.keys.items():
+            self.data = _replaced(self.data, [key], value)
+            self.overlaid[fold(key),] = overlay.folder
 
     def override(self, key: str, value: Any) -> None:
         names = key.split(".")
@@ -90,12 +115,14 @@ class _Draft:
         return any(path[: len(other)] == other for other in self.overridden)
 
     def folder_of(self, path: KeyPath) -> str:
-        return "" if self.is_overridden(path) else self.folder
+        return "" if self.is_overridden(path) else self.overlaid.get(path[:1], self.folder)
 
     def place(self, path: KeyPath) -> str:
         inner = any(other[: len(path)] == path for other in self.overridden)
         if path and (self.is_overridden(path) or (inner and path not in self.lines)):
             return "override"
+        if path[:1] in self.overlaid:
+            return "scenario"
         while path and path not in self.lines:
             path = path[:-1]
         return f"{self.name}:{self.lines[path]}" if path else self.name
@@ -126,11 +153,15 @@ def _build(draft: _Draft) -> Scenario:
         if key not in data:
             raise KeyProblem((), f"the key {key} is missing. Add it, as in `{example}`.")
     data["serve"] = _command(draft, data["serve"], _release(data.pop("engine_version", None)))
-    for parent, key in _PATH_KEYS:
-        if isinstance(data.get(parent), dict) and isinstance(path := data[parent].get(key), str):
+    for key_path in _PATH_KEYS:
+        holder = data.get(key_path[0]) if key_path[1:] else data
+        if isinstance(holder, dict) and isinstance(path := holder.get(key_path[-1]), str):
             if not path.strip() or "\0" in path:
-                raise KeyProblem((parent, key), f"{parent}.{key} must be the path of a file.")
-            data[parent][key] = os.path.abspath(os.path.join(draft.folder_of((parent, key)), os.path.expanduser(path)))
+                raise KeyProblem(key_path, f"{'.'.join(key_path)} must be the path of a file.")
+            holder[key_path[-1]] = os.path.abspath(os.path.join(draft.folder_of(key_path), os.path.expanduser(path)))
+    for key in ("profile", "predictor"):
+        if "step_time" in data and data.get(key, "physical") != "physical":
+            raise KeyProblem((key,), f"step_time replaces the whole cost model, so {key} has no effect. Remove one.")
     try:
         return msgspec.convert(data, Scenario)
     except msgspec.ValidationError as error:

@@ -18,6 +18,10 @@ class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
     host_us: Microseconds = 0
 
 
+class StepTable(Struct, frozen=True, forbid_unknown_fields=True):
+    steps: str  # a file of measured steps
+
+
 class Slo(Struct, frozen=True, forbid_unknown_fields=True):
     ttft_ms: Milliseconds | None = None
     tpot_ms: Milliseconds | None = None
@@ -37,5 +41,7 @@ class Scenario(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     router: Literal["round-robin"] = "round-robin"
     workload: WorkloadSpec | None = None
     step_time: StepTime | None = None
+    profile: str | None = None
+    predictor: Literal["physical", "aiconfigurator"] | StepTable = "physical"
     slo: Slo | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0

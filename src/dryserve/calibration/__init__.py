@@ -1,0 +1,1 @@
+"""Matching the cost model to the user's own hardware."""
