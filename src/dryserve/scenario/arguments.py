@@ -9,7 +9,7 @@ from msgspec import Struct
 from dryserve.errors import InputError, did_you_mean
 from dryserve.scenario import effects
 from dryserve.scenario.document import scalar, untyped
-from dryserve.scenario.flags import MAX_JSON_DEPTH, MODEL_FLAGS, Flag, Table, read_json
+from dryserve.scenario.flags import MAX_JSON_DEPTH, MODEL_FLAGS, UNKNOWN, Flag, Table, read_json
 from dryserve.scenario.secrets import HIDDEN, is_secret
 from dryserve.scenario.shell import UNSET, readable, require_set
 
@@ -183,7 +183,7 @@ def _dotted_value(table: Table, keys: list[str], text: str) -> Any:
 
 def _set_dotted(given: dict[str, Given], flag: Flag, spelling: str, keys: list[str], value: Any) -> None:
     """`--compilation-config.pass_config.fuse false` sets one key of a JSON value; `key+` adds to a list."""
-    if flag.kind != "json" or len(keys) > MAX_JSON_DEPTH:
+    if (flag.kind != "json" and flag.default != UNKNOWN) or len(keys) > MAX_JSON_DEPTH:
         raise InputError(f"{spelling} has no such keys. Put a blank or = between a flag and its value.")
     if flag.name not in given or not isinstance(given[flag.name].value, dict):
         given[flag.name] = Given(flag, spelling, {})

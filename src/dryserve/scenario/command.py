@@ -13,7 +13,8 @@ class Command(Struct, frozen=True, kw_only=True):
     engine: EngineName
     model: str  # an absolute path where it is a folder, else the name as written
     version: str  # the release: `engine_version`, else the image's tag, else the one whose rules dryserve follows
-    flags: dict[str, Any]  # those given, typed, under the engine's own attribute names (`tensor_parallel_size`)
+    # Those given and an older release's defaults, typed, under the engine's attribute names (`tensor_parallel_size`).
+    flags: dict[str, Any]
     variables: dict[str, str]  # the engine's own environment variables that were set
     unmodelled: list[str]  # the flags and variables given that bear on speed and are not modelled, as users spell them
     text: str  # the command on one line, fit to show

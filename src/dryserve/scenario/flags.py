@@ -16,6 +16,7 @@ from dryserve.scenario.secrets import shown_name
 TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 MODEL_FLAGS = {"vllm": "--model", "sglang": "--model-path"}
 MAX_JSON_DEPTH = 32
+UNKNOWN = "(unknown)"  # the default of a flag that only a newer release has
 
 _SUFFIXES = {
     "vllm": {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40},
@@ -40,21 +41,23 @@ class _Generated(Struct):
     variables: set[str]
 
 
-def _read(name: str) -> bytes:
+def read_table(name: str) -> bytes:
     with open(os.path.join(os.path.dirname(__file__), "tables", name + ".json"), "rb") as file:
         return file.read()
 
 
 class Table:
-    def __init__(self, engine: EngineName) -> None:
-        generated = msgspec.json.decode(_read(engine), type=_Generated)
+    def __init__(self, engine: EngineName, newer: bool = False) -> None:
+        """A `newer` release may have flags that the table lacks."""
+        self._newer = newer
+        generated = msgspec.json.decode(read_table(engine), type=_Generated)
         self.engine = engine
         self.release = generated.release
         self.variables = generated.variables
         self.flags = {spelling: flag for flag in generated.flags for spelling in flag.spellings + flag.negations}
         if engine == "sglang":  # `sglang serve` takes this one out before its parser runs
             self.flags["--model-type"] = Flag("model_type", "text", ("--model-type",))
-        former = msgspec.json.decode(_read("former"))[engine]
+        former = msgspec.json.decode(read_table("former"))[engine]
         self.former = {old: self.flags[new] for old, new in former["renamed"].items()}
         self.former |= {old: Flag(old[2:].replace("-", "_"), kind, (old,)) for old, kind in former["removed"].items()}
 
@@ -77,6 +80,9 @@ class Table:
         if len(found) == 1:
             return found[0]
         name = shown_name(written)
+        if self._newer and re.fullmatch(r"--\w[\w-]{0,80}", written) and name == written:
+            spelling = written.replace("_", "-").lower()
+            return spelling, Flag(spelling[2:].replace("-", "_"), "list", (spelling,), default=UNKNOWN)
         if found:
             options = ", ".join(spelling for spelling, _ in found[:6]) + (", ..." if len(found) > 6 else "")
             raise InputError(f"{name} could be any of {options}. Write the flag in full.")

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from dryserve.errors import InputError
-from dryserve.scenario import effects
+from dryserve.scenario import effects, releases
 from dryserve.scenario.arguments import Given, flag_name, is_flag, read_arguments, set_flag
 from dryserve.scenario.command import Command, EngineName
 from dryserve.scenario.document import fold, read_mapping
@@ -30,6 +30,9 @@ def parse_command(
     launch = Launch(command, os.path.abspath(folder))
     flags = table(launch.engine or _guess_engine(launch.arguments))
     engine = flags.engine
+    version = version or (launch.container and launch.container.release(engine)) or flags.release
+    if releases.is_newer(engine, version):
+        flags = Table(engine, newer=True)
     given = read_arguments(flags, launch.arguments)
     overridden = _apply_overrides(flags, given, overrides)
 
@@ -50,12 +53,20 @@ def parse_command(
     return Command(
         engine=engine,
         model=model,
-        version=version or (launch.container and launch.container.release(engine)) or flags.release,
-        flags={name: entry.value for name, entry in given.items() if entry.known and entry.value != HIDDEN},
+        version=version,
+        flags=releases.with_defaults(engine, version, _values(given)),
         variables=variables,
         unmodelled=_unmodelled(engine, given, variables) + (launch.container.unread if launch.container else []),
         text=_text(engine, model if launch.container else scrub_text(written), given, variables),
     )
+
+
+def _values(given: dict[str, Given]) -> dict[str, Any]:
+    values = {name: entry.value for name, entry in given.items() if entry.known and entry.value != HIDDEN}
+    sizes = values.get("cudagraph_capture_sizes")
+    if sizes and len(sizes) == 1 and given["cudagraph_capture_sizes"].spelling == "--cuda-graph-sizes":
+        values.setdefault("max_cudagraph_capture_size", values.pop("cudagraph_capture_sizes")[0])  # one was the largest
+    return values
 
 
 def _guess_engine(arguments: list[str]) -> EngineName:
