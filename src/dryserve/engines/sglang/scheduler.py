@@ -324,6 +324,7 @@ class SglangEngine(FastEngine):
             if self.cache.make_room(self._decode_tokens()):
                 break
         if not self.cache.make_room(self._decode_tokens()):
+            self.running[0].preemptions += 1
             self._end(self.running[0], POOL_TOO_SMALL)
         self._ratio.estimate(self.running)
         for victim in victims:
