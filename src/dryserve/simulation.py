@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dryserve.cluster.loop import serve
 from dryserve.cluster.routers import RoundRobin
 from dryserve.deployment.deploy import Deployment, deploy
+from dryserve.deployment.trust import error_bars
 from dryserve.engines.base import Listener
 from dryserve.errors import InputError
 from dryserve.metrics.results import Results
@@ -85,6 +86,8 @@ def run(
         serve(workload, engines, RoundRobin(scenario.replicas), pulse)
         summary = summarise(results, _targets(scenario.slo), workload.knows_prefixes)
     summary |= _setup(scenario, deployment)
+    # The scenario's own step times are not a prediction.
+    summary["error_bars"] = None if scenario.step_time else error_bars(deployment, summary, deployment.evidence)
     summary["notes"] += workload.notes
     if results.cut_short:
         summary["notes"].append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")

@@ -5,6 +5,11 @@ from typing import Any
 ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 _LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e_latency": "End to end", "queue": "Queue"}
 _COLUMNS = ("mean", "median", "p90", "p99")
+_INTERVALS = {
+    "mean_ttft_ms": ("mean TTFT", " ms"),
+    "mean_tpot_ms": ("mean TPOT", " ms"),
+    "output_throughput": ("output", " tokens/s"),
+}
 _REASONS = {
     "no-tokens": "with no prompt or no answer",
     "too-long": "longer than the context length",
@@ -16,7 +21,7 @@ _REASONS = {
 
 
 def format_summary(summary: dict[str, Any]) -> str:
-    sections = [_setup(summary), _traffic(summary), _latencies(summary), _caveats(summary)]
+    sections = [_setup(summary), _traffic(summary), _latencies(summary), _trust(summary), _caveats(summary)]
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
     # Names from the user's files must not steer the terminal.
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text) + "\n"
@@ -59,6 +64,18 @@ def _latencies(summary: dict[str, Any]) -> list[str]:
     for key, label in _LATENCIES.items():
         lines.append(_line(label, "".join(f"{_number(summary[f'{column}_{key}_ms']):>11}" for column in _COLUMNS)))
     return lines
+
+
+def _trust(summary: dict[str, Any]) -> list[str]:
+    bars = summary["error_bars"] or {}
+    ranges = [
+        f"{label} {_number(bars[key][0])} to {_number(bars[key][1])}{unit}"
+        for key, (label, unit) in _INTERVALS.items()
+        if bars.get(key)
+    ]
+    if not ranges:
+        return []
+    return [_line(f"{bars['level']:.0%} likely", ", ".join(ranges)), *(_line("", reason) for reason in bars["reasons"])]
 
 
 def _caveats(summary: dict[str, Any]) -> list[str]:
