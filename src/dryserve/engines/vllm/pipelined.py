@@ -5,6 +5,7 @@ from typing import cast
 from mypy_extensions import i64
 
 from dryserve.cost.base import Cost
+from dryserve.engines.sequence import WAITING
 from dryserve.engines.vllm.scheduler import VllmEngine, VllmSequence
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.metrics.results import Results
@@ -14,6 +15,7 @@ class PipelinedVllm(VllmEngine):
     def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings) -> None:
         super().__init__(replica, results, cost, settings, False)
         self._passes: i64 = 0
+        self._deferred: set[VllmSequence] = set()  # passed over, and not admitted since
 
     def _begin_pass(self) -> None:
         super()._begin_pass()
@@ -40,5 +42,7 @@ class PipelinedVllm(VllmEngine):
                 break
         for sequence in reversed(passed):
             self._waiting.put_back(sequence)
+        if passed or self._deferred:
+            self._deferred = {one for one in [*self._deferred, *passed] if one.state == WAITING}
         if not self._decodes_only:
-            self._cadence.saw_queue(self._present - len(passed) > len(self.running))
+            self._cadence.saw_queue(self._present - len(self._deferred) > len(self.running))
