@@ -22,8 +22,12 @@ def test_one_rank_sends_nothing():
 
 def test_a_ring_on_a_switch():
     ring = collectives("h100-sxm", 4)
-    assert ring.all_reduce(GB) == pytest.approx(4.7e-6 + 2 * 0.75 / (450 * 0.7))
-    assert ring.all_gather(GB) == pytest.approx(4.7e-6 + 0.75 / (450 * 0.7))
+    assert ring.all_reduce(GB) == pytest.approx(9.1e-6 + 2 * 0.75 / (450 * 0.76))
+    assert ring.all_gather(GB) == pytest.approx(9.1e-6 + 0.75 / (450 * 0.76))
+
+
+def test_a_small_buffer_takes_one_hop():
+    assert collectives("h100-sxm", 4).all_reduce(1e4) == pytest.approx(4.6e-6 + 3e4 / (450e9 * 0.76))
 
 
 def test_more_ranks_open_links_in_a_mesh_and_share_one_over_pcie():

@@ -24,7 +24,8 @@ class Link(Struct, frozen=True):
     efficiency: float  # the share of it that a large all-reduce reaches
     latency_us: float
     rank_us: float  # more latency for each rank
-    shape: Literal["switched", "mesh", "shared"] = "switched"
+    ring_us: float = 0  # more for a ring than for one hop
+    scaling: float = 0  # bandwidth goes as the peers to this power: 1 in a mesh, under 0 where they share a root
 
 
 class Node(Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,6 +47,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     sms: int = 0
     memory_mib: Figure  # as the driver reports it
     os_memory_mib: OptionalFigure = 0  # held by the operating system, where GPU and host share one memory
+    memory_kind: Literal["hbm", "gddr", "gddr-ecc", "lpddr"] = "hbm"
+    watts: OptionalFigure = 0  # the power limit
     bandwidth_gb_s: Figure
     bf16_tflops: Figure
     fp8_tflops: OptionalFigure = 0
@@ -81,6 +84,8 @@ def find_gpu(given: str | Mapping[str, Any]) -> Gpu:
         figures["memory_mib"] = size * 1024  # the GB of a data sheet's memory are binary
     if "base" in figures:
         base = _named_gpu(str(figures.pop("base")))
+        if "bf16_tflops" in figures:  # other tensor cores are not held to the base's power limit
+            base = structs.replace(base, watts=0)
         figures = structs.asdict(base) | {"name": f"{base.name} (modified)"} | figures
     elif not figures.keys() >= {"memory_mib", "bandwidth_gb_s", "bf16_tflops"}:
         from_mapping(structs.asdict(gpus()[0]) | figures, Gpu, "gpu")  # a misspelt key is the likelier cause

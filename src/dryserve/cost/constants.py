@@ -8,28 +8,84 @@ from dryserve.catalog.tables import read_table
 
 
 class GenerationConstants(Struct, frozen=True):
-    bandwidth: float  # the share of the data sheet's memory bandwidth that reading a large matrix reaches
-    matmul: float  # the share of its FLOPs that a large matrix product reaches
-    attention: float  # the same for attention
+    """Shares are of the data sheet's figure, and are what a large kernel reaches."""
+
+    bandwidth: float  # reading weights
+    kv_bandwidth: float  # reading the KV cache
+    expert_bandwidth: float  # reading experts
+    matmul: float
+    expert_matmul: float  # a grouped product, against a dense one
+    attention: float
     kernel_us: float  # the least that a kernel takes inside a CUDA graph
+    attention_us: float  # the same for a layer's attention, which splits the keys and merges the parts
+    routing_us: float  # the same for choosing, sorting and summing a layer's experts
+    link_time: float  # a factor on the time that the bytes of a collective take, against a benchmark of it alone
+    wait_us: float  # for the slowest rank to reach a collective, for each doubling of the ranks
+    launch: float  # a factor on the host's time to launch its kernels
+    watts_per_tflop: float  # of the GPU on which the shares of FLOPs were measured
+    query_rows: int  # a decode's query heads for one KV head are padded to this many
+    softmax_dim: int  # with narrower heads the softmax sets the pace of attention, not the products
+    ramp_keys: int  # starting and ending a prefill's query costs as much as this many keys
+    settled: bool  # whether its kernels were already tuned in the engines' early releases
+
+
+class FormatConstants(Struct, frozen=True):
+    """Against 16-bit weights, each on its own units."""
+
+    bandwidth: float
+    matmul: float
+    expert_matmul: float
+    kernels: float  # for each product, with the quantising of its input
 
 
 class KernelConstants(Struct, frozen=True):
-    quantized_matmul: float  # how near an 8- or 4-bit product gets to its peak, against a 16-bit one
-    expert_matmul: float  # the FLOPs of a grouped product over experts, against those of a dense one
-    layer_kernels: int  # beside the matrix products: norms, RoPE, the cache write, attention, the activation
-    routing_kernels: int  # top-k, sorting, scattering and summing in a layer of experts
-    sampling_kernels: int  # once a step: the embedding, the last norm, sampling
+    ridge: float  # memory traffic and arithmetic overlap as a norm of this order: 1 is their sum
+    block_kernels: float  # beside the products of attention or an MLP: the norm, and RoPE or the activation
+    latent_kernels: float  # more under MLA
+    sampling_kernels: float  # once a step: the embedding, the last norm, sampling
+    fused_kernels: float  # saved by fusing an all-reduce with the norm after it
+    elementwise: float  # the share of memory bandwidth that norms, activations and copies reach
+    logit_bytes: float  # moved for each logit, to widen, normalise and sample it
+    head_ns: float  # to start attention for one KV head of one request
+    latent_attention: float  # the FLOPs that an MLA decode reaches, against other attention
+    scan: float  # the share of FLOPs that the chunked scan of a Mamba or linear layer reaches
+    expert_skew: float  # the variance of an expert's popularity, whose mean is 1
+    expert_padding: float  # rows wasted in the last tile of each expert
+    narrow_width: float  # an expert this wide on a rank reaches half the FLOPs of a wide one
+    piece_us: float  # the GPU's pause between two pieces of a piecewise graph
+    memory_kinds: dict[str, float]  # factors on the generation's shares of bandwidth
+
+
+class EarlyConstants(Struct, frozen=True):
+    """Factors on times in the releases before an engine's `tuned_since`, on generations that were then new."""
+
+    kernel: float
+    experts: float
+    latent_attention: float
+    ring_latency: float
 
 
 class EngineConstants(Struct, frozen=True):
-    step_us: float  # host time to schedule and launch a step
+    step_us: float  # host time to schedule a step and read its result
     request_us: float  # more for each request in it
+    token_us: float  # more for each prompt token in it
+    gap_us: float  # the GPU's time between steps, copying inputs and results, which no overlap hides
+    gap_request_us: float  # more for each request
+    launch_us: float  # host time for a kernel outside a graph
+    routing_launches: float  # how many such launches a layer of experts adds
+    piece_launch_us: float  # host time for a piece of a piecewise graph, with the attention after it
+    http_us: float  # the API server's time for a request
+    tokenize_us: float  # more for each token of its prompt
+    latency_us: float  # the way to the scheduler, and the first token's way back
+    stream_us: float  # more for each other stream that the API server and the client are serving
+    tuned_since: str
 
 
 class Constants(Struct, frozen=True):
     generations: dict[str, GenerationConstants]
+    formats: dict[str, FormatConstants]
     kernels: KernelConstants
+    early: EarlyConstants
     engines: dict[str, EngineConstants]
 
 

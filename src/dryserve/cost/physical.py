@@ -8,6 +8,7 @@ from mypy_extensions import i64
 from dryserve.cost.base import UNBOUNDED, Batch, Cost
 
 _REMEMBERED: Final = 1 << 16
+_MOST_STREAMS: Final = 1024  # beyond the most that run at once, requests only wait and send nothing
 _KNOT_BITS: Final = 4  # eight knots for each doubling
 
 
@@ -46,43 +47,130 @@ class Curve:
 class AttentionRates:
     """Picoseconds over all the layers that see the whole context, or all that have a window."""
 
-    def __init__(self, decode_key: i64, prefill_key: i64, prefill_pair: i64) -> None:
+    def __init__(self, decode_key: i64, prefill_key: i64, prefill_pair: i64, prefill_token: i64) -> None:
         self.decode_key = decode_key
         self.prefill_key = prefill_key
         self.prefill_pair = prefill_pair
+        self.prefill_token = prefill_token
+
+
+class HostRates:
+    """Picoseconds: the scheduler's for a step, then the API server's for a request."""
+
+    def __init__(
+        self, step: i64, request: i64, token: i64, http: i64, tokenize: i64, latency: i64, stream: i64
+    ) -> None:
+        self.step = step
+        self.request = request
+        self.token = token
+        self.http = http
+        self.tokenize = tokenize
+        self.latency = latency
+        self.stream = stream
+
+
+class Launches:
+    """The sizes of CUDA graphs, and the picoseconds in which the host launches the layers without a whole graph."""
+
+    def __init__(
+        self, decode: tuple[int, ...], piecewise: tuple[int, ...], pieces: i64, eager: i64, pauses: i64
+    ) -> None:
+        self._decode = _padded(decode)
+        self._piecewise = _padded(piecewise)
+        self._pieces = pieces
+        self._eager = eager
+        self._pauses = pauses
+
+    def choose(self, tokens: i64, prefills: bool) -> tuple[i64, i64, i64]:
+        """(the tokens with their padding, the host's time to launch them, the GPU's pauses between launches)."""
+        if not prefills and tokens < len(self._decode):
+            return self._decode[tokens], 0, 0
+        if tokens < len(self._piecewise):
+            return self._piecewise[tokens], self._pieces, self._pauses
+        return tokens, self._eager, self._pauses
+
+    def captures(self, tokens: i64, prefills: bool) -> bool:
+        return tokens < len(self._piecewise) or (not prefills and tokens < len(self._decode))
+
+
+def _padded(sizes: tuple[int, ...]) -> list[int]:
+    """For each count up to the largest size, the size that it is padded to."""
+    table: list[int] = []
+    for size in sizes:
+        table.extend([size] * (size + 1 - len(table)))
+    return table
 
 
 class PhysicalCost(Cost):
-    """`layers` is a function of a step's tokens, and `sampling` of its requests."""
+    """`own` is a function of a rank's tokens, `shared` of those of all the `ranks`, and `requests` of its requests."""
 
     def __init__(
         self,
-        layers: Curve,
-        sampling: Curve,
+        own: Curve,
+        shared: Curve,
+        requests: Curve,
         full: AttentionRates,
         windowed: AttentionRates,
+        launches: Launches,
+        host: HostRates,
         window: i64,
-        host_step: i64,
-        host_request: i64,
+        ranks: i64,
     ) -> None:
         super().__init__(window)
-        self._layers = layers
-        self._sampling = sampling
+        self._own = own
+        self._shared = shared
+        self._requests = requests
         self._full = full
         self._windowed = windowed
-        self._host_step = host_step
-        self._host_request = host_request
+        self._launches = launches
+        self._host = host
+        self._ranks = ranks
 
     def gpu_time(self, batch: Batch) -> tuple[i64, i64, i64]:
-        full = self._full
-        windowed = self._windowed
-        first = self._layers.at(batch.decodes + batch.prefill_tokens)
-        first += self._sampling.at(batch.decodes + batch.prefills)
-        first += full.decode_key * batch.decode_context + windowed.decode_key * batch.decode_windowed
-        if batch.prefills:
-            first += full.prefill_key * batch.prefill_context + windowed.prefill_key * batch.prefill_windowed
-            first += full.prefill_pair * batch.prefill_pairs + windowed.prefill_pair * batch.prefill_windowed_pairs
-        return first, full.decode_key * batch.decodes + windowed.decode_key * batch.decodes_in_window, UNBOUNDED
+        """Any other data-parallel ranks are taken to have batches like this one."""
+        tokens, launching, pauses = self._launches.choose(batch.decodes + batch.prefill_tokens, batch.prefills > 0)
+        layers = self._own.at(tokens) + self._shared.at(tokens * self._ranks) + self._attention(batch) + pauses
+        after = self._requests.at(batch.decodes + batch.prefills)
+        slope = self._full.decode_key * batch.decodes + self._windowed.decode_key * batch.decodes_in_window
+        if layers >= launching:
+            return layers + after, slope, UNBOUNDED
+        # The GPU waits for the host, until the contexts have grown enough.
+        return launching + after, 0, (launching - layers) // slope + 1 if slope else UNBOUNDED
+
+    def lockstep_time(self, batches: list[Batch]) -> i64:
+        most: i64 = 0
+        total: i64 = 0
+        attention: i64 = 0
+        requests: i64 = 0
+        prefills = False
+        for batch in batches:
+            most = max(most, batch.decodes + batch.prefill_tokens)
+            total += max(1, batch.decodes + batch.prefill_tokens)  # an idle rank runs a dummy token
+            attention = max(attention, self._attention(batch))
+            requests = max(requests, batch.decodes + batch.prefills)
+            prefills = prefills or batch.prefills > 0
+        if most == 0:
+            return 0
+        tokens, launching, pauses = self._launches.choose(most, prefills)
+        if self._launches.captures(most, prefills):  # all the ranks then replay the same graph
+            total = tokens * self._ranks
+        layers = self._own.at(tokens) + self._shared.at(total) + attention + pauses
+        return max(layers, launching) + self._requests.at(requests)
 
     def host_time(self, batch: Batch) -> i64:
-        return self._host_step + self._host_request * (batch.decodes + batch.prefills)
+        host = self._host
+        return host.step + host.request * (batch.decodes + batch.prefills) + host.token * batch.prefill_tokens
+
+    def intake_time(self, input_tokens: i64, streams: i64) -> tuple[i64, i64]:
+        host = self._host
+        return host.http + host.tokenize * input_tokens, host.latency + host.stream * min(streams, _MOST_STREAMS)
+
+    def _attention(self, batch: Batch) -> i64:
+        full = self._full
+        windowed = self._windowed
+        time = full.decode_key * batch.decode_context + windowed.decode_key * batch.decode_windowed
+        if batch.prefills:
+            time += full.prefill_key * batch.prefill_context + windowed.prefill_key * batch.prefill_windowed
+            time += full.prefill_pair * batch.prefill_pairs + windowed.prefill_pair * batch.prefill_windowed_pairs
+            time += (full.prefill_token + windowed.prefill_token) * batch.prefill_tokens
+        return time

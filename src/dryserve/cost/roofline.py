@@ -1,119 +1,243 @@
 """What each part of a forward pass takes on one rank, from the model's shape and the GPU's data sheet."""
 
+from collections.abc import Callable
+from math import log2
+
 from dryserve.catalog.hardware import Gpu, Node
-from dryserve.catalog.model import LayerGroup, Matrix, Model, MoeMlp, Precision
-from dryserve.cost.constants import Constants, default_constants
-from dryserve.cost.physical import AttentionRates, Curve, PhysicalCost
+from dryserve.catalog.model import GroupedAttention, LatentAttention, LayerGroup, Matrix, Model, MoeMlp, StateMixer
+from dryserve.cost.constants import Constants
+from dryserve.cost.execution import Execution
+from dryserve.cost.kernels import Kernels
+from dryserve.cost.physical import AttentionRates, Curve, HostRates, Launches, PhysicalCost
 from dryserve.cost.scales import Scales
-from dryserve.network.analytic import Collectives
+from dryserve.network.analytic import Collectives, hand_off
 from dryserve.units import SECOND, US
 
-_LOGIT_BYTES = 16  # written in 16 bits, widened to 32, then read to normalise and to sample
+_SCAN_KERNELS = 6  # the convolution, the gates, the scan and the gated norm, with the copies between them
+_INDEXER_KERNELS = 8  # its norm, RoPE, quantising and cache write, the scores and the top-k
+_SCORE_BYTES = 8  # an indexer's 32-bit score is written, then read
 
 
 def physical_cost(
-    model: Model,
-    gpu: Gpu,
-    node: Node,
-    tp: int,
-    engine: str,
-    constants: Constants | None = None,
-    scales: Scales | None = None,
+    model: Model, gpu: Gpu, node: Node, execution: Execution, constants: Constants, scales: Scales
 ) -> PhysicalCost:
-    constants = constants or default_constants()
-    scales = scales or Scales()
-    roofline = Roofline(model, gpu, node, tp, constants, scales)
-    host = constants.engines[engine]
+    roofline = Roofline(model, gpu, node, execution, constants, scales)
+    engine = constants.engines[execution.engine]
+    step, intake = scales.host * US, scales.intake * US
+    host = HostRates(
+        round(engine.step_us * step),
+        round(engine.request_us * step),
+        round(engine.token_us * step),
+        round(engine.http_us * intake / execution.api_servers),
+        round(engine.tokenize_us * intake / execution.api_servers),
+        round(engine.latency_us * intake),
+        round(engine.stream_us * intake / execution.stream_interval),
+    )
     return PhysicalCost(
-        Curve(lambda tokens: round(roofline.layers(tokens) * SECOND)),
-        Curve(lambda requests: round(roofline.sampling(requests) * SECOND)),
+        _curve(roofline.own_layers),
+        _curve(roofline.shared_layers),
+        _curve(roofline.requests),
         roofline.attention(windowed=False),
         roofline.attention(windowed=True),
+        roofline.launches(),
+        host,
         model.window,
-        round(host.step_us * scales.host * US),
-        round(host.request_us * scales.host * US),
+        execution.dp,
     )
 
 
-def experts_touched(experts: int, active: int, tokens: int) -> float:
-    """The expected number, where each token picks its experts evenly at random."""
-    return experts * (1 - (1 - active / experts) ** tokens)
+def _curve(seconds: Callable[[int], float]) -> Curve:
+    return Curve(lambda count: round(seconds(count) * SECOND))
 
 
 class Roofline:
-    """Times are in seconds. A kernel takes its floor, plus the longer of its memory traffic and its arithmetic."""
+    """Times are in seconds, for all the layers. Prefills and decodes share one pass over the weights."""
 
     def __init__(
-        self, model: Model, gpu: Gpu, node: Node, tp: int, constants: Constants, scales: Scales | None = None
+        self, model: Model, gpu: Gpu, node: Node, execution: Execution, constants: Constants, scales: Scales
     ) -> None:
-        self._scales = scales = scales or Scales()
         self._model = model
-        self._gpu = gpu
-        self._tp = tp
-        self._reach = constants.generations[gpu.generation]
-        self._kernels = constants.kernels
-        self._floor = self._reach.kernel_us * 1e-6 * scales.kernel
-        self._bandwidth = gpu.bandwidth_gb_s * 1e9 * self._reach.bandwidth / scales.memory
-        self._activation_bytes = model.dtype.bits / 8
-        self._collectives = Collectives(node, tp)
-        self._groups = [(group, group.matrices(model.hidden, tp)) for group in model.groups]
+        self._node = node
+        self._execution = execution
+        self._scales = scales
+        self._engine = constants.engines[execution.engine]
+        self._kernels = kernels = Kernels(gpu, model.dtype, constants, scales, execution.early)
+        self._tp = execution.attention_tp
+        self._all = execution.attention_tp * execution.dp
+        self._token_bytes = model.hidden * kernels.value_bytes
+        self._collectives = {
+            ranks: Collectives(node, ranks, kernels.age.ring_latency, kernels.reach.link_time)
+            for ranks in (self._tp, self._all)
+        }
+        self._mixers = [(group, group.attention.matrices(model.hidden, self._tp)) for group in model.groups]
+        self._mlps = [(group, self._mlp_matrices(group)) for group in model.groups]
 
-    def layers(self, tokens: int) -> float:
-        """All but attention's work on the context. Prefills and decodes share one pass over the weights."""
-        all_reduces = (
-            2
-            * self._scales.collectives
-            * self._collectives.all_reduce(tokens * self._model.hidden * self._activation_bytes)
-        )
+    def own_layers(self, tokens: int) -> float:
+        """What a data-parallel rank does for its own tokens, but for attention's work on the context."""
         total = 0.0
-        for group, matrices in self._groups:
-            products = sum(self._matmul(matrix, group.precisions[matrix.role], tokens) for matrix in matrices)
-            total += group.count * (products + self._small_kernels(group, tokens) + all_reduces)
+        for group, matrices in self._mixers:
+            if matrices:
+                total += group.count * (self._block(group, matrices, tokens) + self._mixing(group, tokens))
+        for group, matrices in self._mlps:
+            if matrices and self._execution.mlp_tp == self._tp:
+                total += group.count * self._block(group, matrices, tokens)
+        # The hidden state and the residual pass from each pipeline stage to the next.
+        passing = hand_off(self._node, self._all, self._execution.pp, 2 * tokens * self._token_bytes)
+        return total + passing * self._scales.collectives
+
+    def shared_layers(self, tokens: int) -> float:
+        """What the data-parallel ranks do together, for the tokens of them all."""
+        total = 0.0
+        for group, matrices in self._mlps:
+            if not matrices:
+                continue
+            gathers = self._execution.mlp_tp > self._tp
+            time = self._block(group, matrices, tokens) if gathers else 0.0
+            if isinstance(group.mlp, MoeMlp):
+                time += self._experts(group, tokens)
+                gathers = self._execution.dp > 1
+            if gathers:  # and then scatters the sums, which moves as much
+                time += 2 * self._gather(self._all, tokens * self._token_bytes)
+            else:
+                time += self._all_reduce(tokens / self._execution.dp)
+            total += group.count * time
         return total
 
-    def sampling(self, requests: int) -> float:
-        """Only each request's last token gets logits."""
-        model = self._model
-        head = self._matmul(Matrix("out", model.hidden, model.vocab / self._tp), model.dtype, requests)
-        gather = self._collectives.all_gather(requests * model.vocab * self._activation_bytes)
-        traffic = requests * model.vocab * _LOGIT_BYTES
-        return head + gather + self._kernels.sampling_kernels * self._floor + traffic / self._bandwidth
+    def requests(self, count: int) -> float:
+        """What grows with the step's requests. Only each one's last token gets logits."""
+        model, kernels = self._model, self._kernels
+        total = kernels.matmul(Matrix("out", model.hidden, model.vocab / self._tp), model.dtype, count)
+        total += self._gather(self._tp, count * model.vocab * kernels.value_bytes)
+        total += kernels.kinds.sampling_kernels * kernels.floor
+        total += kernels.elementwise(count * model.vocab * kernels.kinds.logit_bytes)
+        total += count * 2 * model.state_bytes(self._tp) / kernels.kv_bandwidth * self._scales.decode_attention
+        heads = sum(group.count * self._kv_heads(group) for group in model.groups)
+        total += count * heads * kernels.kinds.head_ns * 1e-3 * kernels.microsecond
+        return total + (self._engine.gap_us + count * self._engine.gap_request_us) * 1e-6 * self._scales.host
 
     def attention(self, windowed: bool) -> AttentionRates:
-        flops = self._flops(self._model.dtype) * self._reach.attention
-        decode_key = prefill_key = prefill_pair = 0.0
+        decode_key = prefill_key = prefill_pair = prefill_token = 0.0
+        kernels = self._kernels
         for group in self._model.groups:
             kind = group.attention
-            if bool(kind.window) == windowed:
-                read = kind.cached_values(self._tp) * self._model.kv_dtype.bits / 8 / self._bandwidth
-                decode_key += group.count * max(read, kind.pair_flops(self._tp, decoding=True) / flops)
-                prefill_key += group.count * (read + kind.context_flops(self._tp) / flops)
-                prefill_pair += group.count * kind.pair_flops(self._tp, decoding=False) / flops
-        decode_key *= self._scales.decode_attention
-        prefill_pair *= self._scales.prefill_attention
-        return AttentionRates(round(decode_key * SECOND), round(prefill_key * SECOND), round(prefill_pair * SECOND))
+            if (index := group.indexer) and not windowed:
+                # It multiplies in 8 bits.
+                pair = index.pair_flops() / (2 * kernels.attention_flops) + kernels.elementwise(_SCORE_BYTES)
+                decode_key += group.count * kernels.overlap(index.key_bytes() / kernels.kv_bandwidth, pair)
+                prefill_pair += group.count * pair
+            if bool(kind.window) != windowed or not kind.cached_values(self._tp):
+                continue
+            read = kind.cached_values(self._tp) * self._model.kv_dtype.bits / 8 / kernels.kv_bandwidth
+            decode = self._decode_key(group, read)
+            decode_key += group.count * decode
+            prefill_key += group.count * (read + kind.context_flops(self._tp) / kernels.attention_flops)
+            # Each query of sparse attention has keys of its own, so a prefill is a batch of decodes.
+            pair = self._decode_key(group, 0) if group.indexer else self._prefill_pair(group)
+            prefill_pair += group.count * pair
+            if not group.indexer:
+                prefill_token += group.count * pair * kernels.reach.ramp_keys
+        if not windowed:
+            prefill_token += self._scans()
+        prefill = self._scales.prefill_attention * SECOND
+        return AttentionRates(
+            round(decode_key * self._scales.decode_attention * SECOND),
+            round(prefill_key * prefill),
+            round(prefill_pair * prefill),
+            round(prefill_token * prefill),
+        )
 
-    def _matmul(self, matrix: Matrix, precision: Precision, tokens: int) -> float:
-        size = matrix.inputs * matrix.outputs
-        rows = tokens * matrix.active
-        weights = experts_touched(matrix.copies, matrix.active, tokens) * size * precision.bits / 8
-        activations = rows * (matrix.inputs + matrix.outputs) * self._activation_bytes
-        flops = self._flops(precision) * self._reach.matmul / self._scales.compute
-        if matrix.role == "experts":
-            flops *= self._kernels.expert_matmul
-        return self._floor + max((weights + activations) / self._bandwidth, 2 * rows * size / flops)
+    def launches(self) -> Launches:
+        kernels, engine, graphs = self._kernels, self._engine, self._execution.graphs
+        count = pieces = 0.0
+        for (group, mixer), (_, mlp) in zip(self._mixers, self._mlps, strict=True):
+            products = sum(kernels.format(group.precisions[matrix.role])[0].kernels for matrix in mixer + mlp)
+            beside = group.blocks * (kernels.kinds.block_kernels + (self._all > 1)) + self._mixer_kernels(group)
+            routing = engine.routing_launches if isinstance(group.mlp, MoeMlp) else 0
+            count += group.count * (products + beside + routing + bool(mixer))
+            if mixer and not graphs.whole:
+                # A scan runs outside the pieces, as attention does, but has more kernels.
+                scan = _SCAN_KERNELS * engine.launch_us if isinstance(group.attention, StateMixer) else 0
+                pieces += group.count * (engine.piece_launch_us + scan)
+        breaks = 0 if graphs.whole else sum(group.count for group, mixer in self._mixers if mixer)
+        microsecond = US * kernels.reach.launch * self._scales.launch
+        return Launches(
+            graphs.decode,
+            graphs.piecewise,
+            round(pieces * microsecond),
+            round(count * engine.launch_us * microsecond),
+            round(breaks * kernels.kinds.piece_us * US * self._scales.launch),
+        )
 
-    def _small_kernels(self, group: LayerGroup, tokens: int) -> float:
-        kernels = self._kernels.layer_kernels
-        # Each of two norms reads and writes the hidden state and the residual; the activation reads two and writes one.
-        values = 8 * self._model.hidden + 3 * group.mlp.active_width() / self._tp
-        if isinstance(group.mlp, MoeMlp):
-            kernels += self._kernels.routing_kernels
-            values += (group.mlp.active + 1) * self._model.hidden  # summing the experts' outputs
-        return kernels * self._floor + tokens * values * self._activation_bytes / self._bandwidth
+    def _mlp_matrices(self, group: LayerGroup) -> list[Matrix]:
+        matrices = group.mlp.matrices(self._model.hidden, self._execution.mlp_tp)
+        return [matrix for matrix in matrices if matrix.role != "experts"]
 
-    def _flops(self, precision: Precision) -> float:
-        native = self._gpu.tflops(precision.needs) and self._gpu.tflops(precision.math)
-        if native and precision.bits < 16 and precision.math != "bf16":
-            native *= self._kernels.quantized_matmul
-        return (native or self._gpu.bf16_tflops) * 1e12
+    def _block(self, group: LayerGroup, matrices: list[Matrix], tokens: int) -> float:
+        """A norm, the dense products of attention or an MLP, and the small kernels between those."""
+        kernels = self._kernels
+        products = sum(kernels.matmul(matrix, group.precisions[matrix.role], tokens) for matrix in matrices)
+        # The norm reads and writes the hidden state and the residual. RoPE and the activation move about three values
+        # for each that the last product takes in.
+        values = 4 * self._model.hidden + (0 if matrices[-1].role == "router" else 3 * matrices[-1].inputs)
+        floors = kernels.kinds.block_kernels * kernels.floor
+        return products + floors + kernels.elementwise(tokens * values * kernels.value_bytes)
+
+    def _mixing(self, group: LayerGroup, tokens: int) -> float:
+        kernels = self._kernels
+        floor = 0 if isinstance(group.attention, StateMixer) else kernels.reach.attention_us * kernels.microsecond
+        return floor + self._mixer_kernels(group) * kernels.floor + self._all_reduce(tokens)
+
+    def _mixer_kernels(self, group: LayerGroup) -> float:
+        if isinstance(group.attention, LatentAttention):
+            return self._kernels.kinds.latent_kernels + (_INDEXER_KERNELS if group.indexer else 0)
+        return _SCAN_KERNELS if isinstance(group.attention, StateMixer) else 0
+
+    def _experts(self, group: LayerGroup, tokens: int) -> float:
+        ep = min(self._execution.ep, self._all)
+        matrices = group.mlp.matrices(self._model.hidden, self._all // ep)
+        up, down = (matrix for matrix in matrices if matrix.role == "experts")
+        return self._kernels.experts(up, down, group.precisions["experts"], tokens, ep)
+
+    def _all_reduce(self, tokens: float) -> float:
+        if self._tp == 1:
+            return 0
+        kernels = self._kernels
+        time = self._collectives[self._tp].all_reduce(tokens * self._token_bytes) + self._wait(self._tp)
+        saved = kernels.kinds.fused_kernels * kernels.floor if self._execution.fused_all_reduce else 0
+        return time * self._scales.collectives - saved
+
+    def _gather(self, ranks: int, size: float) -> float:
+        return (self._collectives[ranks].all_gather(size) + self._wait(ranks)) * self._scales.collectives
+
+    def _wait(self, ranks: int) -> float:
+        return self._kernels.reach.wait_us * 1e-6 * log2(ranks)
+
+    def _kv_heads(self, group: LayerGroup) -> int:
+        kind = group.attention
+        if isinstance(kind, GroupedAttention):
+            return max(1, kind.kv_heads // self._tp)
+        return int(isinstance(kind, LatentAttention))
+
+    def _decode_key(self, group: LayerGroup, read: float) -> float:
+        kernels, kind = self._kernels, group.attention
+        queries = kind.heads / self._tp / self._kv_heads(group)
+        padding = max(1, kernels.reach.query_rows / queries)
+        arithmetic = padding * kind.pair_flops(self._tp, decoding=True) / kernels.attention_flops
+        if isinstance(kind, LatentAttention):
+            return kernels.overlap(read, arithmetic / kernels.kinds.latent_attention) * kernels.age.latent_attention
+        return kernels.overlap(read, arithmetic)
+
+    def _prefill_pair(self, group: LayerGroup) -> float:
+        softmax = 4 * group.attention.heads / self._tp * self._kernels.reach.softmax_dim
+        return max(softmax, group.attention.pair_flops(self._tp, decoding=False)) / self._kernels.attention_flops
+
+    def _scans(self) -> float:
+        """For one prompt token. The convolution, the scan and the gated norm each read and write its channels."""
+        kernels = self._kernels
+        total = 0.0
+        for group in self._model.groups:
+            if isinstance(kind := group.attention, StateMixer):
+                arithmetic = kind.token_flops(self._tp, decoding=False) / (kernels.attention_flops * kernels.kinds.scan)
+                traffic = kernels.elementwise(6 * kind.conv_channels(self._tp) * kernels.value_bytes)
+                total += group.count * (arithmetic + traffic)
+        return total

@@ -1,13 +1,149 @@
 """The physical cost of a replica's steps, as its launch command shapes it."""
 
+import re
+from collections.abc import Iterable
+from typing import Any
+
 from dryserve.catalog.hardware import Node
 from dryserve.cost.base import Cost
+from dryserve.cost.constants import Constants, default_constants
+from dryserve.cost.execution import Execution, Graphs
 from dryserve.cost.roofline import physical_cost
 from dryserve.cost.scales import Scales
-from dryserve.deployment.replica import Replica
+from dryserve.deployment.replica import Replica, setting, whole
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.errors import InputError
+
+_LARGEST_GRAPH = 1 << 17
+# Graphs are captured at every so many tokens, up to each limit.
+_VLLM_STEPS = ((1, 2), (2, 4), (4, 8), (8, 256), (16, _LARGEST_GRAPH))
+_SGLANG_DECODE_STEPS = ((1, 2), (2, 4), (4, 16), (8, 256), (16, 512), (32, _LARGEST_GRAPH))
+_SGLANG_PREFILL_STEPS = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, _LARGEST_GRAPH))
+_VLLM_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 
 
-def replica_cost(replica: Replica, node: Node, settings: VllmSettings | SglangSettings, scales: Scales) -> Cost:
-    return physical_cost(replica.model, replica.gpu, node, replica.layout.tp, replica.command.engine, scales=scales)
+def replica_cost(
+    replica: Replica,
+    node: Node,
+    settings: VllmSettings | SglangSettings,
+    scales: Scales,
+    constants: Constants | None = None,
+) -> Cost:
+    constants = constants or default_constants()
+    command, layout = replica.command, replica.layout
+    dp = layout.tp * layout.expert_split // layout.attention_tp
+    if isinstance(settings, VllmSettings):
+        graphs, fused = _vllm_graphs(replica, settings), _vllm_fuses(replica)
+        servers = whole(command, "api_server_count", 1)
+        dp = dp if replica.model.has_experts else 1
+    else:
+        graphs, fused = _sglang_graphs(replica, settings), _sglang_fuses(replica)
+        servers = whole(command, "tokenizer_worker_num", 1)
+    execution = Execution(
+        engine=command.engine,
+        early=release(command.version) < release(constants.engines[command.engine].tuned_since),
+        attention_tp=layout.attention_tp,
+        mlp_tp=layout.tp,
+        dp=dp,
+        ep=layout.ep,
+        pp=layout.pp,
+        graphs=graphs,
+        fused_all_reduce=fused and _can_fuse(replica, node),
+        stream_interval=settings.stream_interval,
+        api_servers=servers,
+    )
+    return physical_cost(replica.model, replica.gpu, node, execution, constants, scales)
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+
+
+def _vllm_graphs(replica: Replica, settings: VllmSettings) -> Graphs:
+    command = replica.command
+    config = _compilation(replica)
+    level = str(setting(command, "optimization_level", 2))
+    usual = {"0": "NONE", "1": "PIECEWISE"}.get(level, "FULL_AND_PIECEWISE")
+    mode = str(config.get("cudagraph_mode") or usual).upper()
+    if mode not in _VLLM_MODES:
+        raise InputError(f"--compilation-config: cudagraph_mode is {mode}. Use one of {', '.join(_VLLM_MODES)}.")
+    if mode == "NONE" or command.flags.get("enforce_eager"):
+        return Graphs()
+    listed = command.flags.get("cudagraph_capture_sizes") or config.get("cudagraph_capture_sizes")
+    largest = command.flags.get("max_cudagraph_capture_size") or config.get("max_cudagraph_capture_size")
+    if listed and not (isinstance(listed, list) and len(listed) == 1 and release(command.version) < (0, 11, 1)):
+        sizes = _listed(listed)
+    else:  # older releases read a single size as the largest
+        most = 1024 if replica.gpu.generation == "blackwell" else 512
+        largest = _listed(listed or [largest or min(2 * settings.max_num_seqs, most)])[0]
+        sizes = _stepped(_VLLM_STEPS, min(largest, settings.max_num_batched_tokens))
+        if command.flags.get("performance_mode") == "interactivity":
+            sizes = _listed([*range(1, min(sizes[-1], 32) + 1), *sizes])
+    return Graphs(() if mode == "PIECEWISE" else sizes, () if mode == "FULL_DECODE_ONLY" else sizes, mode == "FULL")
+
+
+def _sglang_graphs(replica: Replica, settings: SglangSettings) -> Graphs:
+    command, gpu = replica.command, replica.gpu
+    flags = command.flags
+    if flags.get("disable_cuda_graph"):
+        return Graphs()
+    decode: tuple[int, ...] = ()
+    prefill: tuple[int, ...] = ()
+    if not flags.get("disable_decode_cuda_graph"):
+        largest = whole(command, "cuda_graph_max_bs_decode", _sglang_largest_decode(replica), _LARGEST_GRAPH)
+        steps = ((1, _LARGEST_GRAPH),) if flags.get("disable_cuda_graph_padding") else _SGLANG_DECODE_STEPS
+        decode = _listed(flags.get("cuda_graph_bs_decode") or ()) or _stepped(steps, largest)
+    if not (flags.get("disable_prefill_cuda_graph") or gpu.generation.startswith("cdna")):
+        usual = 2048 if replica.model.latent else settings.chunked_prefill_size or 2048
+        largest = whole(command, "cuda_graph_max_bs_prefill", min(usual, _LARGEST_GRAPH), _LARGEST_GRAPH)
+        prefill = _listed(flags.get("cuda_graph_bs_prefill") or ()) or _stepped(_SGLANG_PREFILL_STEPS, largest)
+    return Graphs(decode, prefill)
+
+
+def _sglang_largest_decode(replica: Replica) -> int:
+    from dryserve.deployment.sglang import _tier
+
+    return _tier(replica)[1 if replica.layout.tp < 4 else 2]
+
+
+def _stepped(steps: Iterable[tuple[int, int]], largest: int) -> tuple[int, ...]:
+    sizes: list[int] = []
+    start = 0
+    for step, end in steps:
+        sizes += range(start + step, min(end + 1, largest), step)
+        start = end
+    return (*sizes, largest)
+
+
+def _listed(given: Any) -> tuple[int, ...]:
+    if isinstance(given, list | tuple) and all(
+        str(size).isdecimal() and len(str(size)) < 10 and 1 <= int(size) <= _LARGEST_GRAPH for size in given
+    ):
+        return tuple(sorted({int(size) for size in given}))
+    raise InputError(f"The sizes of CUDA graphs are {given}. Give whole numbers from 1 to {_LARGEST_GRAPH}.")
+
+
+def _compilation(replica: Replica) -> dict[str, Any]:
+    config = replica.command.flags.get("compilation_config")
+    return config if isinstance(config, dict) else {}
+
+
+def _vllm_fuses(replica: Replica) -> bool:
+    flags = replica.command.flags
+    passes = _compilation(replica).get("pass_config")
+    passes = passes if isinstance(passes, dict) else {}
+    asked = passes.get("fuse_allreduce_rms", passes.get("enable_fi_allreduce_fusion"))
+    usual = str(flags.get("optimization_level")) not in ("0", "1")
+    return not flags.get("enforce_eager") and (usual if asked is None else bool(asked))
+
+
+def _sglang_fuses(replica: Replica) -> bool:
+    flags = replica.command.flags
+    asked = flags.get("flashinfer_allreduce_fusion_backend") or flags.get("enable_flashinfer_allreduce_fusion")
+    usual = replica.model.has_experts and release(replica.command.version) >= (0, 5, 6)
+    return bool(asked or usual) and not flags.get("enforce_disable_flashinfer_allreduce_fusion")
+
+
+def _can_fuse(replica: Replica, node: Node) -> bool:
+    return replica.gpu.generation in ("hopper", "blackwell") and replica.layout.tp <= node.gpus

@@ -1,0 +1,98 @@
+"""What one kernel takes on one GPU, in seconds."""
+
+from math import log2, sqrt
+
+from dryserve.catalog.hardware import Gpu
+from dryserve.catalog.model import Matrix, Precision
+from dryserve.cost.constants import Constants, EarlyConstants, FormatConstants
+from dryserve.cost.scales import Scales
+
+_MOST_OF_PEAK = 0.95
+_POWER_EXPONENT = 0.4  # power grows with the clock and the square of the voltage, so about as the clock to the 2.5
+_TUNED = EarlyConstants(1, 1, 1, 1)
+
+
+def experts_touched(experts: int, active: int, tokens: float, skew: float) -> float:
+    """The expected number, where the experts' popularity follows a gamma distribution of variance `skew`."""
+    if active >= experts:
+        return experts
+    rate = (1 - active / experts) ** -skew - 1  # such that one token touches `active`
+    return float(experts * (1 - (1 + rate * tokens) ** (-1 / skew)))
+
+
+def expected_maximum(draws: int) -> float:
+    """Of that many standard normal variables, within 5% up to 64."""
+    return float(0.58 * log2(draws) ** 0.8)
+
+
+class Kernels:
+    """A kernel takes its floor, plus its memory traffic and its arithmetic, which mostly overlap."""
+
+    def __init__(self, gpu: Gpu, activations: Precision, constants: Constants, scales: Scales, early: bool) -> None:
+        self._gpu = gpu
+        self._formats = constants.formats
+        self._scales = scales
+        self.kinds = constants.kernels
+        self.reach = reach = constants.generations[gpu.generation]
+        self.age = constants.early if early and not reach.settled else _TUNED
+        self.value_bytes = activations.bits / 8
+        self.microsecond = 1e-6 * scales.kernel * self.age.kernel
+        self.floor = reach.kernel_us * self.microsecond
+        sheet = gpu.bandwidth_gb_s * 1e9 * self.kinds.memory_kinds.get(gpu.memory_kind, 1)
+        self._bandwidth = sheet / scales.memory
+        self.kv_bandwidth = sheet * reach.kv_bandwidth
+        # Tensor cores at full rate draw more than most GPUs may, so the power limit sets their clock.
+        power = (gpu.watts / gpu.bf16_tflops / reach.watts_per_tflop) ** _POWER_EXPONENT if gpu.watts else 1
+        self._matmul_share = min(_MOST_OF_PEAK, reach.matmul * power)
+        self.attention_flops = gpu.tflops(activations.math) * 1e12 * reach.attention * self._matmul_share / reach.matmul
+
+    def overlap(self, memory: float, arithmetic: float) -> float:
+        order = self.kinds.ridge
+        return float((memory**order + arithmetic**order) ** (1 / order))
+
+    def elementwise(self, size: float) -> float:
+        return size / (self._bandwidth * self.kinds.elementwise)
+
+    def format(self, precision: Precision) -> tuple[FormatConstants, float]:
+        """How the GPU multiplies such weights, and the FLOPs that a large 16-bit product would reach on those units."""
+        gpu = self._gpu
+        if precision.bits >= 16:
+            name, peak = "16-bit", gpu.tflops(precision.math)
+        elif precision.math != "bf16" and gpu.tflops(precision.needs) and gpu.tflops(precision.math):
+            name, peak = "4-bit" if precision.bits < 8 else "8-bit", gpu.tflops(precision.math)
+        else:
+            name, peak = "unpacked", gpu.bf16_tflops
+        return self._formats[name], peak * 1e12 * self._matmul_share / self._scales.compute
+
+    def matmul(self, matrix: Matrix, precision: Precision, tokens: float) -> float:
+        kind, flops = self.format(precision)
+        size = matrix.inputs * matrix.outputs
+        traffic = size * precision.bits / 8 / kind.bandwidth
+        traffic += tokens * (matrix.inputs + matrix.outputs) * self.value_bytes
+        time = self.overlap(
+            traffic / (self._bandwidth * self.reach.bandwidth), 2 * tokens * size / (flops * kind.matmul)
+        )
+        return kind.kernels * self.floor + time
+
+    def experts(self, up: Matrix, down: Matrix, precision: Precision, tokens: float, ep: int) -> float:
+        """A layer's routed experts on the slowest of the `ep` ranks that they are spread over."""
+        kind, flops = self.format(precision)
+        touched, rows = self._busiest_rank(up, tokens, ep)
+        size = up.inputs * up.outputs + down.inputs * down.outputs
+        reading = touched * size * precision.bits / 8 / (self._bandwidth * self.reach.expert_bandwidth * kind.bandwidth)
+        flops *= self.reach.expert_matmul * kind.expert_matmul * down.inputs / (down.inputs + self.kinds.narrow_width)
+        products = self.overlap(reading, 2 * (rows + touched * self.kinds.expert_padding) * size / flops)
+        # Each row's activation is read and written, and its output is read again to be summed.
+        copies = self.elementwise(rows * (up.outputs + down.inputs + down.outputs) * self.value_bytes)
+        floors = self.reach.routing_us * self.microsecond + 2 * kind.kernels * self.floor
+        return floors + (products + copies) * self.age.experts
+
+    def _busiest_rank(self, matrix: Matrix, tokens: float, ep: int) -> tuple[float, float]:
+        """The experts that it reads, and the rows that it multiplies."""
+        skew = self.kinds.expert_skew
+        touched = experts_touched(matrix.copies, matrix.active, tokens, skew)
+        rows = tokens * matrix.active
+        excess = expected_maximum(ep)
+        most_touched = touched / ep + excess * sqrt(touched / ep * max(0, 1 - touched / matrix.copies))
+        most_rows = rows / ep * (1 + excess * sqrt(skew * ep / matrix.copies + ep / rows))
+        return min(most_touched, touched, max(1, matrix.copies / ep)), min(most_rows, rows)
