@@ -3,7 +3,7 @@
     python scripts/calibration_score.py ../shared/accuracy/cases.jsonl
 
 The two are always the second-lowest and the highest load. Load is the concurrency, then the tokens of a request, then
-the place in the file. A sweep of fewer than four points is left out.
+the place in the file. A sweep of fewer than three points is left out.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def sweeps(path: Path) -> dict[str, list[MeasuredRun]]:
     found = defaultdict(list)
     for case, run in zip(cases, read_runs([str(path)], Setup(scratch="")), strict=True):
         found[case["sweep"]].append(run)
-    return {name: sorted(runs, key=_load) for name, runs in sorted(found.items()) if len(runs) >= 4}
+    return {name: sorted(runs, key=_load) for name, runs in sorted(found.items()) if len(runs) >= 3}
 
 
 def _load(run: MeasuredRun) -> tuple[int, int]:

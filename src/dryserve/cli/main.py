@@ -17,6 +17,7 @@ _GROUPS = {
     "match my hardware": {
         "compare": "put predictions beside the results of a benchmark client",
         "calibrate": "fit a profile to the results of a benchmark client",
+        "profile": "make a profile by timing kernels on this machine's GPU",
     },
 }
 _COMMANDS = {name: purpose for group in _GROUPS.values() for name, purpose in group.items()}

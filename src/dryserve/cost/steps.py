@@ -75,7 +75,7 @@ def _map_steps(page: Page) -> Iterator[tuple[int, Shape, float]]:
             try:
                 for new, cached in msgspec.json.decode(key, type=_Pairs):
                     batch.add(new, new + cached)
-                yield at, shape_of(batch), 1e3 * msgspec.convert(seconds, float)
+                yield at, shape_of(batch), 1e3 * msgspec.convert(seconds, float, strict=False)
             except msgspec.DecodeError:
                 raise page.error(at, f"{key[:60]!r} must list [new, cached] pairs, and map to seconds.") from None
 

@@ -1,10 +1,12 @@
 """The predictors that may stand in for the physical model's GPU times."""
 
 import json
+import logging
 import os
 import tempfile
 from typing import Any
 
+from dryserve.catalog.model import GroupedAttention
 from dryserve.catalog.sources import find_config
 from dryserve.cost.aiconfigurator import AiconfiguratorCost, refusals
 from dryserve.cost.base import Cost
@@ -22,6 +24,7 @@ _SYSTEMS = {
     "l40s": "l40s",
     "rtx-pro-6000": "rtx_pro_6000_server",
 }
+_PLAIN = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "qwen3_moe": "Qwen3Moe", "mixtral": "Mixtral"}
 _MODES = {"bf16": "bfloat16", "fp16": "bfloat16", "int4": "int4_wo", "int8": "int8_wo", "mxfp4": "w4a16_mxfp4"}
 
 
@@ -40,24 +43,42 @@ def aiconfigurator_cost(replica: Replica, physical: Cost, lockstep: bool) -> Cos
         raise InputError(f"predictor: AIConfigurator has no tables for {gpu}, only for {', '.join(_SYSTEMS)}.")
     try:
         from aiconfigurator_core.sdk import EngineHandle
+        from aiconfigurator_core.sdk.common import DefaultHFModels
         from aiconfigurator_core.sdk.perf_database import get_latest_database_version
     except ImportError:
         raise InputError(
             "predictor: AIConfigurator is not installed. Run: pip install 'dryserve[aiconfigurator]'"
         ) from None
-    config = find_config(command.model, command.flags.get("revision"))[1]
-    # Given a folder, it downloads nothing.
+    logging.getLogger("aiconfigurator_core").setLevel(logging.ERROR)  # it warns of every table, used or not
+    name = replica.model.name
+    known = os.path.isdir(name) or name in DefaultHFModels
+    config = None if known else _config(replica)
+    # It would download the config of a model that it does not ship.
     with tempfile.TemporaryDirectory() as folder, refusals():
-        with open(os.path.join(folder, "config.json"), "w", encoding="utf-8") as file:
-            json.dump(config, file)
+        if config:
+            with open(os.path.join(folder, "config.json"), "w", encoding="utf-8") as file:
+                json.dump(config, file)
         release = get_latest_database_version(_SYSTEMS[gpu], command.engine)
-        settings = _parallelism(replica, lockstep) | _precisions(replica)
-        handle = EngineHandle.compile(folder, _SYSTEMS[gpu], command.engine, backend_version=release, **settings)
+        settings = _parallelism(replica, lockstep) | _precisions(replica) | {"backend_version": release}
+        handle = EngineHandle.compile(name if known else folder, _SYSTEMS[gpu], command.engine, **settings)
     replica.notes.append(
         f"GPU times are from AIConfigurator's tables for {TITLES[command.engine]} {release} on {_SYSTEMS[gpu]}. "
         "They ignore the node's links and the flags for CUDA graphs."
     )
     return AiconfiguratorCost(physical, handle)
+
+
+def _config(replica: Replica) -> dict[str, Any]:
+    """A built-in config holds only what dryserve reads, which for the plainest families is nearly enough."""
+    model, command = replica.model, replica.command
+    config = find_config(command.model, command.flags.get("revision"))[1]
+    if "architectures" in config:
+        return config
+    attention = model.groups[0].attention
+    if model.family not in _PLAIN or "quantization_config" in config or not isinstance(attention, GroupedAttention):
+        raise InputError(f"predictor: AIConfigurator needs the whole config.json of {model.name}. Serve its folder.")
+    shape = {"head_dim": attention.head_dim, "num_key_value_heads": attention.kv_heads}
+    return config | shape | {"architectures": [f"{_PLAIN[model.family]}ForCausalLM"]}
 
 
 def _parallelism(replica: Replica, lockstep: bool) -> dict[str, Any]:
@@ -76,6 +97,8 @@ def _precisions(replica: Replica) -> dict[str, Any]:
     """It reads a checkpoint's own precisions from the config, more finely than their names say."""
     model = replica.model
     modes = {"kvcache_quant_mode": _mode(model.kv_dtype.name)}
+    if model.kv_dtype.bits == 16:  # it would pair FP8 weights with FP8 attention, which needs an FP8 cache
+        modes["fmha_quant_mode"] = "bfloat16"
     if replica.command.flags.get("quantization"):
         used = model.groups[-1].precisions
         modes["gemm_quant_mode"] = _mode(used["qkv"].name)
