@@ -61,6 +61,14 @@ def test_a_model_small_enough_to_count():
         ("gemma-2-9b-it", 9.24),
         ("gemma-3-27b-it", 27.4),
         ("gpt-oss-120b", 116.8),
+        ("Qwen3-Next-80B-A3B-Instruct", 79.7),
+        ("Qwen3.5-397B-A17B", 397),
+        ("Kimi-Linear-48B-A3B-Instruct", 49.1),
+        ("GLM-5", 744),
+        ("Nemotron-H-56B-Base-8K", 56.3),
+        ("NVIDIA-Nemotron-Nano-9B-v2", 8.89),
+        ("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 31.6),
+        ("NVIDIA-Nemotron-3-Super-120B-A12B-BF16", 120.6),
     ],
 )
 def test_parameter_counts_are_the_published_ones(name, billions):
@@ -82,6 +90,52 @@ def test_built_in_models_equal_their_published_configs():
         published = built_in(str((CONFIGS / row["config"]).parent))
         model = built_in(row["model"])
         assert structs.replace(published, name=model.name, family=model.family, vision=model.vision) == model
+
+
+def test_sparse_attention_keeps_every_key_and_an_index():
+    model = built_in("DeepSeek-V3.2")
+    assert (model.window, model.sliding_window, model.kv_bytes(8, windowed=True)) == (2048, 0, 0)
+    assert model.kv_bytes(8, windowed=False) == 61 * (576 * 2 + 132)
+    assert sum(group.count for group in built_in("GLM-5.2").groups if group.indexer) == 21
+
+
+def test_a_state_is_held_for_each_request():
+    model = built_in("Qwen3.5-27B")
+    assert model.order[:4] == (0, 0, 0, 1)
+    assert model.kv_bytes(1, windowed=False) == 16 * 2 * 4 * 256 * 2
+    assert model.state_bytes(1) == 2 * model.state_bytes(2) == 48 * (48 * 128 * 128 * 4 + 3 * 80 * 128 * 2)
+
+
+def test_layers_of_one_part_and_their_precisions():
+    config = MOE | {"model_type": "nemotron_h", "hybrid_override_pattern": "M*-E", "num_hidden_layers": 4}
+    config["quantization_config"] = {"quant_algo": "FP8", "exclude_modules": ["backbone.layers.0.mixer.in_proj"]}
+    groups = describe_model("tiny", config).groups
+    assert [group.blocks for group in groups] == [1, 1, 1, 1]
+    assert [(matrix.inputs, matrix.outputs) for matrix in groups[2].matrices(64, 1)] == [(64, 128), (128, 64)]
+    assert [set(found) for found in precisions(config)] == [{"out"}, {"qkv", "out"}, {"mlp"}, {"experts", "shared"}]
+
+
+def test_searched_layers_differ_in_width_and_may_lack_attention():
+    blocks = [
+        {"attention": {"n_heads_in_group": 4}, "ffn": {"ffn_mult": 7}},
+        {"attention": {"no_op": True}, "ffn": {"ffn_mult": 1}},
+    ]
+    first, second = describe_model("tiny", TINY | {"model_type": "nemotron-nas", "block_configs": blocks}).groups
+    assert (first.attention.kv_heads, first.mlp.width, second.blocks, second.mlp.width) == (1, 512, 1, 256)
+
+
+@pytest.mark.parametrize(("file", "kind"), [("modules.json", "an embedding"), ("model_index.json", "a diffusion")])
+def test_other_kinds_of_model_are_named(tmp_path, file, kind):
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(InputError, match=kind):
+        find_config(str(tmp_path))
+    with pytest.raises(InputError, match="embedding or ranking"):
+        find_config("Qwen/Qwen3-Embedding-8B")
+
+
+@pytest.mark.skipif(not CONFIGS.is_dir(), reason="the published configs are in ../shared, which is absent")
+def test_every_published_config_loads():
+    assert all(built_in(str(path.parent)).parameters() > 6e9 for path in CONFIGS.glob("*/config.json"))
 
 
 def test_mla_caches_one_latent_on_every_rank():
@@ -120,9 +174,13 @@ def test_rope_scaling(kind, length):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "nemotron_h", "architectures": ["NemotronHForCausalLM"]}, "NemotronHForCausalLM"),
+        ({"model_type": "jamba", "architectures": ["JambaForCausalLM"]}, "JambaForCausalLM"),
+        ({"model_type": "nemotron_h"}, "hybrid_override_pattern"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M-"}, "no layer has attention"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ({"architectures": ["VoxtralForConditionalGeneration"], "audio_config": {"d_model": 8}}, "an audio model"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "linear_attention"),
+        ({"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ({"index_topk": 2048}, "cannot describe"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),

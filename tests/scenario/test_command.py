@@ -110,16 +110,15 @@ def test_json_values_and_dotted_keys():
 
 @pytest.mark.parametrize("flag", ["-O3", "-O 3", "-O=3"])
 def test_optimization_level(flag):
-    assert vllm(flag).unmodelled == ["--optimization-level"]
+    assert vllm(flag).flags == {"optimization_level": "3"}
 
 
 def test_only_what_bears_on_speed_and_differs_from_the_default_is_unmodelled():
     quiet = "--port 1 --host ::1 --trust-remote-code -pp 1 --no-enforce-eager -O2 --distributed-executor-backend mp"
     assert vllm(quiet).unmodelled == []
-    assert vllm("--enforce_eager -ep -pp 2 --distributed-executor-backend ray").unmodelled == [
-        "--enforce-eager",
-        "--enable-expert-parallel",
-        "--pipeline-parallel-size",
+    assert vllm("--enable_eplb -ep -pp 2 -dcp 2 --distributed-executor-backend ray").unmodelled == [
+        "--enable-eplb",
+        "--decode-context-parallel-size",
         "--distributed-executor-backend",
     ]
     assert sglang("--schedule-policy lpm").unmodelled == []
@@ -128,9 +127,9 @@ def test_only_what_bears_on_speed_and_differs_from_the_default_is_unmodelled():
 def test_flags_of_older_releases():
     old = vllm("--disable-log-requests --swap-space 16 --task generate --num-scheduler-steps 8")
     assert old.unmodelled == ["--num-scheduler-steps"]
-    old = sglang("--cuda-graph-max-bs 8 --enable-ep-moe")
-    assert old.flags == {"cuda_graph_max_bs_decode": 8, "enable_ep_moe": True}
-    assert old.unmodelled == ["--cuda-graph-max-bs", "--enable-ep-moe"]
+    old = sglang("--cuda-graph-max-bs 8 --tp 4 --enable-ep-moe --enable-double-sparsity")
+    assert (old.flags["cuda_graph_max_bs_decode"], old.flags["ep_size"]) == (8, 4)
+    assert old.unmodelled == ["--enable-double-sparsity"]
 
 
 def test_variables(monkeypatch):

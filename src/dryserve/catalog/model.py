@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 Role = Literal["qkv", "out", "mlp", "experts", "shared", "router"]
+MixerKind = Literal["mamba2", "gated_delta", "kimi_delta"]
 
 
 class Precision(Struct, frozen=True):
@@ -75,8 +76,8 @@ class Indexer(Struct, frozen=True):
 class LatentAttention(Struct, frozen=True):
     """MLA. Every rank caches the whole latent; a decode attends to it directly, and a prefill expands it first.
 
-    With an `indexer` it is sparse: a query attends to `window` keys at most, each query to its own, and a prefill too
-    attends to the latent directly. Every key stays cached.
+    With a `window` it is sparse: each query attends to that many keys of its own, and a prefill too attends to the
+    latent directly. Every key stays cached. A sparse layer with no `indexer` reuses an earlier layer's choice.
     """
 
     heads: int
@@ -92,11 +93,11 @@ class LatentAttention(Struct, frozen=True):
         return self.kv_rank + self.rope_dim
 
     def pair_flops(self, tp: int, decoding: bool) -> float:
-        width = 2 * self.kv_rank if decoding or self.indexer else self.nope_dim + self.value_dim
+        width = 2 * self.kv_rank if decoding or self.window else self.nope_dim + self.value_dim
         return 2 * self.heads / tp * (width + self.rope_dim)
 
     def context_flops(self, tp: int) -> float:
-        return 0 if self.indexer else 2 * self.kv_rank * self.heads / tp * (self.nope_dim + self.value_dim)
+        return 0 if self.window else 2 * self.kv_rank * self.heads / tp * (self.nope_dim + self.value_dim)
 
     def matrices(self, hidden: int, tp: int) -> list[Matrix]:
         heads = self.heads / tp
@@ -138,7 +139,7 @@ class StateMixer(NoAttention, frozen=True, kw_only=True):
     the state size.
     """
 
-    kind: Literal["mamba2", "gated_delta", "kimi_delta"]
+    kind: MixerKind
     head_dim: int
     key_heads: int
     key_dim: int
@@ -324,6 +325,14 @@ class Model(Struct, frozen=True, kw_only=True):
         """What one request holds on one rank, however long it is."""
         kinds = ((group.count, group.attention) for group in self.groups)
         return sum(count * kind.state_bytes(tp) for count, kind in kinds if isinstance(kind, StateMixer))
+
+    def layer_bytes(self, group: LayerGroup, tp: int, attention_tp: int, expert_split: int) -> float:
+        """The weights of one layer on one rank."""
+        total = group.blocks * self.hidden * self.dtype.bits
+        for matrix in group.attention.matrices(self.hidden, attention_tp) + group.mlp.matrices(self.hidden, tp):
+            copies = matrix.copies / expert_split if matrix.role == "experts" else matrix.copies
+            total += copies * matrix.inputs * matrix.outputs * group.precisions[matrix.role].bits
+        return total / 8
 
     def _weights(self, tp: int) -> Iterator[tuple[float, Precision, bool]]:
         """(values on one rank, their precision, whether they are routed experts)."""

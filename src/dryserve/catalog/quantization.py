@@ -76,7 +76,9 @@ class Modules:
         self._by_layer: dict[int | None, set[str]] = {None: set()}
         for pattern in patterns:
             if not pattern.startswith("re:"):
-                name = pattern.replace("language_model.", "").removeprefix("model.").strip(".")
+                name = (
+                    pattern.replace("language_model.", "").removeprefix("model.").removeprefix("backbone.").strip(".")
+                )
                 first, _, rest = name.partition(".")
                 number, _, module = rest.partition(".")
                 if first == "layers" and number.isdecimal():
@@ -86,7 +88,7 @@ class Modules:
 
     def holds(self, layer: int, module: str) -> bool:
         name = f"layers.{layer}.{module}"
-        roots = ("model.", "language_model.model.", "model.language_model.")
+        roots = ("model.", "language_model.model.", "model.language_model.", "backbone.")
         return (
             any(_matches(module, pattern) for pattern in self._by_layer.get(layer, ()))
             or any(_matches(name, pattern) for pattern in self._by_layer[None])

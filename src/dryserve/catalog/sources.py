@@ -13,6 +13,8 @@ from dryserve.errors import InputError, did_you_mean
 _CONFIG = "config.json"
 _QUANT_CONFIG = "hf_quant_config.json"
 _MAX_CONFIG_BYTES = 64 << 20  # the largest real ones list every expert's modules, in a few megabytes
+_ONLY_TEXT = "dryserve simulates only models that generate text token by token."
+_OTHER_KINDS = {"model_index.json": "a diffusion", "modules.json": "an embedding"}
 _USE_A_FOLDER = "give the path of a folder that holds its config.json"
 
 
@@ -38,6 +40,8 @@ def find_config(model: str, revision: str | None = None) -> tuple[str, dict[str,
     if os.path.isabs(model) or model.startswith((".", "~")) or model.count("/") > 1:
         return model, _read_folder(model)
     wanted = canonical(model)
+    if {"embedding", "embeddings", "embed", "reranker"} & set(wanted.rpartition("/")[2].split("-")):
+        raise InputError(f"{model} is an embedding or ranking model. {_ONLY_TEXT}")  # its config may not say so
     for name in _entries():
         if wanted in (name.lower(), name.lower().partition("/")[2]):
             return name, _built_in_config(name)
@@ -59,6 +63,9 @@ def _nearest(model: str) -> str:
 
 
 def _read_folder(folder: str) -> dict[str, Any]:
+    for file, kind in _OTHER_KINDS.items():
+        if os.path.isfile(os.path.join(folder, file)):
+            raise InputError(f"{folder} is {kind} model: it has a {file}. {_ONLY_TEXT}")
     if not os.path.isfile(os.path.join(folder, _CONFIG)):
         raise InputError(f"The model {folder} is not a folder with a {_CONFIG}. Give one, or a Hugging Face id.")
     config = _read_json(os.path.join(folder, _CONFIG))

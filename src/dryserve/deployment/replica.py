@@ -1,19 +1,25 @@
 """One replica's model on its GPUs: what both engines' start-up rules work from."""
 
+from collections.abc import Sequence
+from math import exp
 from typing import Any, NoReturn
 
 from msgspec import Struct
 
 from dryserve.catalog.hardware import Gpu
-from dryserve.catalog.model import GroupedAttention, Model
+from dryserve.catalog.model import Attention, GroupedAttention, Model, StateMixer
+from dryserve.deployment.stages import Stage, layer_counts, split
 from dryserve.errors import InputError
+from dryserve.scenario import releases
 from dryserve.scenario.command import Command
 from dryserve.units import GIB, MIB
+from dryserve.workload.spec import Spread, WorkloadSpec
 
 # The engines measure these as they start, so they are estimates.
 DRIVER_BYTES = 550 * MIB  # reported by the driver, but hidden from CUDA
 CONTEXT_BYTES = 500 * MIB  # the CUDA context
-COMMUNICATION_BYTES = 1000 * MIB  # NCCL's and the engine's all-reduce buffers
+COMMUNICATION_BYTES = 1600 * MIB  # NCCL's and the engine's all-reduce buffers
+PCIE_COMMUNICATION_BYTES = 250 * MIB  # NCCL opens few channels there
 
 _MAX_FLAG = 1 << 50
 _MAX_RANKS = 1 << 16
@@ -30,6 +36,11 @@ class Layout(Struct, frozen=True):
     shares_experts: bool = False  # whether those ranks form one group for layers of experts, or for all MLPs in SGLang
     ep: int = 1  # the ranks over which whole experts are spread
 
+    @property
+    def attention_dp(self) -> int:
+        """The schedulers within one tensor-parallel group."""
+        return self.tp // self.attention_tp
+
 
 class Replica(Struct, frozen=True):
     command: Command
@@ -38,6 +49,7 @@ class Replica(Struct, frozen=True):
     layout: Layout
     kv_tokens: int | None  # from a real server's log
     notes: list[str]
+    typical_tokens: int = 0  # the length at which one pool stands in for a hybrid model's several; 0 if unknown
 
     def visible_bytes(self) -> float:
         return self.gpu.memory_mib * MIB - DRIVER_BYTES
@@ -47,32 +59,52 @@ class Replica(Struct, frozen=True):
         return self.visible_bytes() - CONTEXT_BYTES - self.gpu.os_memory_mib * MIB
 
     def communication_bytes(self) -> int:
-        return COMMUNICATION_BYTES if self.layout.tp * self.layout.pp > 1 else 0
+        if self.layout.tp * self.layout.pp * self.layout.expert_split == 1:
+            return 0
+        return PCIE_COMMUNICATION_BYTES if self.gpu.node.link.startswith("pcie") else COMMUNICATION_BYTES
+
+    def stages(self, tp: int | None = None) -> list[Stage]:
+        layout = self.layout
+        tp = tp or layout.tp
+        counts = layer_counts(len(self.model.order), layout.pp, self.command.engine)
+        return split(self.model, counts, tp, max(1, tp // layout.attention_dp), layout.expert_split)
 
     def weight_bytes(self, tp: int | None = None) -> float:
-        return self.model.weight_bytes(tp or self.layout.tp, self.layout.expert_split) / self.layout.pp
-
-    def kv_bytes(self, windowed: bool) -> float:
-        return self.model.kv_bytes(self.layout.tp, windowed) / self.layout.pp
+        """On the fullest GPU."""
+        return max(stage.weights for stage in self.stages(tp))
 
     def tp_flag(self) -> str:
         return "--tensor-parallel-size" if self.command.engine == "vllm" else "--tp-size"
 
     def check(self) -> None:
         """What holds whichever way the pool is sized."""
-        if not splits_heads(self.model, self.layout.attention_tp):
-            attention = self.model.groups[0].attention
-            kv_heads = f" and {attention.kv_heads} KV heads" if isinstance(attention, GroupedAttention) else ""
-            sizes = ", ".join(map(str, self._tp_sizes()))
+        for kind in (group.attention for group in self.model.groups):
+            if not _splits(kind, self.layout.attention_tp):
+                kv_heads = f" and {kind.kv_heads} KV heads" if isinstance(kind, GroupedAttention) else ""
+                heads = f"state heads in {kind.key_heads} groups" if isinstance(kind, StateMixer) else "attention heads"
+                raise InputError(
+                    f"{self.tp_flag()} {self.layout.tp} does not divide the {kind.heads} {heads}{kv_heads} "
+                    f"of {self.model.name}. Use one of {', '.join(map(str, self._tp_sizes()))}."
+                )
+        if self.layout.pp > len(self.model.order):
             raise InputError(
-                f"{self.tp_flag()} {self.layout.tp} does not divide the {attention.heads} attention heads{kv_heads} "
-                f"of {self.model.name}. Use one of {sizes}."
+                f"{self.layout.pp} pipeline stages are more than the {len(self.model.order)} layers of "
+                f"{self.model.name}. Lower --pipeline-parallel-size."
             )
         if self.weight_bytes() > self.free_bytes():
             self.refuse_size()
         if self.kv_tokens is not None and self.kv_tokens < 1:
             raise InputError(
                 f"kv_tokens is {self.kv_tokens}. Give the pool size from the server's log, or leave it out."
+            )
+
+    def explain(self) -> None:
+        """Notes what the schedulers leave out for this release and this model."""
+        self.notes.extend(releases.notes(self.command))
+        if self.model.state_bytes(1):
+            self.notes.append(
+                "Some layers keep a state for each request. Memory and step times count that, but cache hits follow "
+                "the rules of full attention, so they are too high, and preemptions are approximate."
             )
 
     def max_length(self, flag: str, variable: str) -> int:
@@ -111,16 +143,37 @@ class Replica(Struct, frozen=True):
         return remedies or ["a GPU with more memory"]
 
     def _tp_sizes(self) -> list[int]:
-        heads = self.model.groups[0].attention.heads
-        return [tp for tp in range(1, min(heads, 256) + 1) if splits_heads(self.model, tp)]
+        kinds = {group.attention for group in self.model.groups}
+        sizes = range(1, min(max(kind.heads for kind in kinds), 256) + 1)
+        return [tp * self.layout.attention_dp for tp in sizes if all(_splits(kind, tp) for kind in kinds)]
 
 
-def splits_heads(model: Model, tp: int) -> bool:
-    return all(
-        kind.heads % tp == 0
-        and (not isinstance(kind, GroupedAttention) or max(kind.kv_heads, tp) % min(kind.kv_heads, tp) == 0)
-        for kind in (group.attention for group in model.groups)
-    )
+def _splits(kind: Attention, tp: int) -> bool:
+    if kind.heads % tp:
+        return False
+    if isinstance(kind, StateMixer):
+        return kind.key_heads % tp == 0 or (kind.kind == "mamba2" and kind.key_heads == 1)
+    return not isinstance(kind, GroupedAttention) or max(kind.kv_heads, tp) % min(kind.kv_heads, tp) == 0
+
+
+def typical_tokens(workload: WorkloadSpec | None) -> int:
+    """The context of a running request: its prompt, and half its answer."""
+    if workload is None or not (workload.input_tokens and workload.output_tokens):
+        return 0
+    return max(1, round(_mean(workload.input_tokens) + _mean(workload.output_tokens) / 2))
+
+
+def _mean(tokens: int | Spread) -> float:
+    if isinstance(tokens, int):
+        return tokens
+    if tokens.median:
+        return tokens.median * exp((tokens.sigma or 0) ** 2 / 2)
+    return ((tokens.min or 0) + (tokens.max or 0)) / 2
+
+
+def tier(tiers: Sequence[Sequence[float]], gpu: Gpu) -> list[int]:
+    """The last row whose first figure, in GiB, the GPU's memory reaches."""
+    return next([int(value) for value in row[1:]] for row in reversed(tiers) if gpu.memory_mib >= row[0] * 1024)
 
 
 def spelled(flag: str) -> str:

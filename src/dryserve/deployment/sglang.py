@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from dryserve.catalog.model import VisionTower
-from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, whole
+from dryserve.catalog.model import MoeMlp, VisionTower
+from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, tier, whole
+from dryserve.deployment.sglang_pool import size_pools
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.errors import InputError
 from dryserve.scenario.command import Command
+from dryserve.scenario.releases import rules
 
-# Below this many GiB: the chunk size, and the largest decode graph under 4 ranks and from 4.
-_TIERS = ((20, 2048, 8, 8), (35, 4096, 48, 160), (60, 4096, 32, 160), (160, 8192, 256, 512))
-_TOP_TIER = (16384, 512, 512)
+# From so many GiB: the chunk size, and the largest decode graph under 4 ranks and from 4.
+_TIERS = ((0, 2048, 8, 8), (20, 4096, 48, 160), (35, 4096, 32, 160), (60, 8192, 256, 512), (160, 16384, 512, 512))
 # Prefill graphs are captured at every so many tokens, up to each limit.
 _PREFILL_GRAPH_STEPS = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, 1 << 62))
+_PAGE_SIZES = {"trtllm_mha": (16, 32, 64, 128), "trtllm_mla": (32, 64), "flashmla": (64,), "dsa": (64,)}
 _EVICTION_OPTIONS = {"slru": ("protected_threshold",), "tlru": ("threshold", "next_prompt_estimate")}
-_WINDOW_POOL_RATIO = 0.8  # --swa-full-tokens-ratio
-_TWO_POOL_FAMILIES = ("gpt_oss", "llama4_text")
 
 
 def layout(command: Command) -> Layout:
@@ -25,34 +25,76 @@ def layout(command: Command) -> Layout:
     attention_dp = ranks(command, "attn_dp_size")
     if command.flags.get("enable_dp_attention"):  # the data-parallel ranks are then the tensor-parallel ones
         dp, attention_dp = 1, max(dp, attention_dp)
-    ep = ranks(command, "ep_size")
-    return Layout(tp, pp, tp * pp * dp, max(1, tp // attention_dp), 1, dp * attention_dp, attention_dp > 1, ep)
+    if dp > 1 and attention_dp > 1:
+        raise InputError("SGLang does not start with both --dp-size and --attn-dp-size. Use replicas for the first.")
+    ep = ranks(command, "ep_size") if setting(command, "moe_a2a_backend", "none") == "none" else tp
+    for size, what in ((attention_dp, "the data-parallel size of attention"), (ep, "--ep-size")):
+        if tp % size:
+            raise InputError(f"--tp-size ({tp}) must be a multiple of {what} ({size}). Change either.")
+    return Layout(tp, pp, tp * pp * dp, tp // attention_dp, 1, dp * attention_dp, attention_dp > 1, ep)
 
 
 def start(replica: Replica) -> tuple[SglangSettings, int]:
     """The scheduler's settings, and the `max_total_num_tokens` of the log."""
-    command = replica.command
+    command, attention_dp = replica.command, replica.layout.attention_dp
+    _check_experts(replica)
     length = replica.max_length("context_length", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
     page = _page_size(replica)
-    chunk = max(0, setting(command, "chunked_prefill_size", _tier(replica)[0]))
+    whole_chunk = max(0, setting(command, "chunked_prefill_size", _tier(replica)[0]))
+    chunk = whole_chunk // attention_dp
     if chunk % page:
+        each = f", {chunk} for each rank" if attention_dp > 1 else ""
         raise InputError(
-            f"--chunked-prefill-size ({chunk}) must be a multiple of the page size ({page}). Change either."
+            f"--chunked-prefill-size ({whole_chunk}{each}) must be a multiple of the page size ({page}). Change either."
         )
-    tokens = (replica.kv_tokens or _pool_tokens(replica, chunk)) // page * page
+    overlapped = _overlaps(replica)
+    share = fraction(command, "mem_fraction_static", default_mem_fraction(replica, whole_chunk))
+    tokens, most_running = size_pools(replica, share, chunk, page, overlapped)
+    tokens = tokens // page * page
     if tokens < max(8, 2 * page):
         raise InputError(f"A KV cache of {tokens} tokens holds no request. Raise kv_tokens or --max-total-tokens.")
-    running = whole(command, "max_running_requests", max(2048, min(int(tokens / length * 512), 4096)))
+    conservativeness = setting(command, "schedule_conservativeness", 1.0)
     resolved: dict[str, Any] = {
         "max_total_tokens": tokens,
         "page_size": page,
         "context_length": length,
-        "max_running_requests": min(running, tokens // 2),
+        "max_running_requests": _running_limit(replica, tokens, length, most_running),
         "chunked_prefill_size": chunk,
+        "schedule_conservativeness": conservativeness * 0.3 if attention_dp > 1 else conservativeness,
+        "disable_overlap_schedule": not overlapped,
     }
     settings = SglangSettings(**given(command, SglangSettings) | resolved)
     _check_policies(settings)
+    replica.explain()
     return settings, tokens
+
+
+def _check_experts(replica: Replica) -> None:
+    for group in replica.model.groups:
+        if isinstance(group.mlp, MoeMlp) and group.mlp.experts % replica.layout.ep:
+            raise InputError(
+                f"SGLang cannot spread the {group.mlp.experts} experts of {replica.model.name} evenly over "
+                f"{replica.layout.ep} ranks. Change --ep-size."
+            )
+
+
+def _overlaps(replica: Replica) -> bool:
+    flags = replica.command.flags
+    unbuffered = flags.get("mamba_radix_cache_strategy") == "no_buffer" and not flags.get("disable_radix_cache")
+    blocked = replica.layout.pp > 1 or (unbuffered and replica.model.state_bytes(1))
+    return not (blocked or flags.get("disable_overlap_schedule"))
+
+
+def _running_limit(replica: Replica, tokens: int, length: int, most: int) -> int:
+    wanted = whole(replica.command, "max_running_requests", 0)
+    usual = max(2048, min(int(tokens / length * 512), 4096))
+    limit = min(max(1, wanted // replica.layout.attention_dp) if wanted else usual, tokens // 2)
+    if most < limit and replica.model.state_bytes(1):
+        replica.notes.append(
+            f"The state cache lets {most:,} requests run at once. --mamba-full-memory-ratio or --max-mamba-cache-size "
+            "raises that."
+        )
+    return min(limit, most)
 
 
 def _check_policies(settings: SglangSettings) -> None:
@@ -80,8 +122,15 @@ def _check_policies(settings: SglangSettings) -> None:
         )
 
 
-def _tier(replica: Replica) -> tuple[int, ...]:
-    return next((tier[1:] for tier in _TIERS if replica.gpu.memory_mib < tier[0] * 1024), _TOP_TIER)
+def _tier(replica: Replica) -> list[int]:
+    return tier(rules(replica.command).batch_tiers or _TIERS, replica.gpu)
+
+
+def largest_decode_graph(replica: Replica) -> int:
+    """The `--cuda-graph-max-bs-decode` that is given, or that the release chooses for the GPU."""
+    largest = _tier(replica)[1 if replica.layout.tp < 4 else 2]
+    largest = min(largest, whole(replica.command, "max_running_requests", largest))
+    return whole(replica.command, "cuda_graph_max_bs_decode", largest)
 
 
 def _page_size(replica: Replica) -> int:
@@ -89,44 +138,49 @@ def _page_size(replica: Replica) -> int:
     command, model = replica.command, replica.model
     page = whole(command, "page_size", 1)
     backend = command.flags.get("attention_backend")
-    if not backend and replica.gpu.generation == "blackwell":
+    if model.sparse and not replica.gpu.generation.startswith("cdna"):
+        backend = "dsa"
+    elif not backend and replica.gpu.generation == "blackwell":
         backend = "trtllm_mha" if not model.latent else "" if model.family == "deepseek_v2" else "trtllm_mla"
-    allowed = {"trtllm_mha": (16, 32, 64, 128), "trtllm_mla": (32, 64), "flashmla": (64,)}.get(backend or "", (page,))
-    if page in allowed:
+    if page in _PAGE_SIZES.get(backend or "", (page,)):
         return page
     if "page_size" in command.flags:
         replica.notes.append(f"SGLang's {backend} backend changes --page-size {page} to 64.")
     return 64
 
 
-def _pool_tokens(replica: Replica, chunk: int) -> int:
-    share = fraction(replica.command, "mem_fraction_static", default_mem_fraction(replica, chunk))
-    size = (replica.free_bytes() - replica.communication_bytes()) * share - replica.weight_bytes()
-    window_ratio = _WINDOW_POOL_RATIO if replica.model.family in _TWO_POOL_FAMILIES else 1
-    tokens = int(size / (replica.kv_bytes(windowed=False) + window_ratio * replica.kv_bytes(windowed=True)))
-    if tokens < 256:
-        replica.refuse_size("--mem-fraction-static", share)
-    wanted = whole(replica.command, "max_total_tokens", tokens)
-    if wanted > tokens:
-        replica.notes.append(f"--max-total-tokens {wanted} is more than fits, so SGLang uses {tokens:,}.")
-    return min(wanted, tokens)
-
-
 def default_mem_fraction(replica: Replica, chunk: int) -> float:
-    memory = replica.gpu.memory_mib
-    activation_tokens = max(chunk or whole(replica.command, "max_prefill_tokens", 16384), 2048)
-    reserve = 512 + 1.5 * activation_tokens + 128 * replica.layout.tp * replica.layout.pp + _graph_mib(replica, chunk)
-    if memory > 60 * 1024:
-        reserve = max(reserve, 10 * 1024)
+    memory, size = replica.gpu.memory_mib, replica.layout.tp * replica.layout.pp
+    rule = rules(replica.command).reserve
+    if rule == "by_ranks":
+        reserve = _reserve_by_ranks(memory, size)
+    elif rule == "by_memory":
+        tiers = ((0, 2867 + 102 * size), (35, 9728 + 512 * size), (90, 12288 + 512 * size), (160, 32768))
+        reserve = tier(tiers, replica.gpu)[0] + (4096 if replica.layout.attention_dp > 1 else 0)
+    else:
+        activation_tokens = max(chunk or whole(replica.command, "max_prefill_tokens", 16384), 2048)
+        reserve = 512 + 1.5 * activation_tokens + 128 * size + _graph_mib(replica, chunk)
+        if memory > 60 * 1024:
+            reserve = max(reserve, 10 * 1024)
     share = round((memory - reserve) / memory, 3)
     return share * _vision_factor(replica.model.vision) if replica.model.vision else share
 
 
-def _graph_mib(replica: Replica, chunk: int) -> int:
-    command = replica.command
-    largest = _tier(replica)[1 if replica.layout.tp < 4 else 2]
-    decode = 2 * min(largest, whole(command, "max_running_requests", largest))
-    if replica.gpu.generation.startswith("cdna") or command.flags.get("disable_prefill_cuda_graph"):
+def _reserve_by_ranks(memory: float, size: int) -> float:
+    if memory > 96 * 1024:
+        return 18 * 1024
+    shares = ((16, 0.21), (8, 0.19), (4, 0.15), (2, 0.13), (1, 0.12))
+    return memory * next(share for least, share in shares if least <= (size if memory <= 80 * 1024 else 1))
+
+
+def _graph_mib(replica: Replica, chunk: int) -> float:
+    command, attention_dp = replica.command, replica.layout.attention_dp
+    largest = largest_decode_graph(replica)
+    eager = command.flags.get("disable_cuda_graph")
+    decode = 0.0 if eager or command.flags.get("disable_decode_cuda_graph") else 2 * largest
+    if attention_dp > 1:
+        decode += largest * attention_dp * (4.5 if largest > 300 else 3)
+    if eager or replica.gpu.generation.startswith("cdna") or command.flags.get("disable_prefill_cuda_graph"):
         return decode
     if replica.model.latent:
         return decode + 1536

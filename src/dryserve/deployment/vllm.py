@@ -1,19 +1,19 @@
 """How vLLM resolves its defaults and sizes its KV cache as it starts."""
 
-from bisect import bisect_right
-from math import ceil
 from typing import Any
 
-from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, spelled, whole
+from msgspec import structs
+
+from dryserve.deployment.replica import Layout, Replica, given, ranks, setting, spelled, tier, whole
+from dryserve.deployment.vllm_pool import Pool
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
 from dryserve.scenario.command import Command
-from dryserve.units import MIB, UNLIMITED
+from dryserve.scenario.releases import rules
+from dryserve.units import UNLIMITED
 
-# vLLM measures these in a profiling run, so they are estimates.
-SAMPLER_BYTES_PER_LOGIT = 12  # the 16-bit logits, their 32-bit copy, and working space
-LIBRARY_BYTES = 100 * MIB  # workspaces outside PyTorch
-GRAPH_BYTES = 500 * MIB
+# From so many GiB: the tokens and the requests of a batch.
+_TIERS = ((0, 2048, 256), (70, 8192, 1024), (160, 16384, 1024))
 
 
 def layout(command: Command) -> Layout:
@@ -27,6 +27,8 @@ def layout(command: Command) -> Layout:
 def start(replica: Replica) -> tuple[VllmSettings, int]:
     """The scheduler's settings, and the "GPU KV cache size" of the log."""
     command = replica.command
+    if command.flags.get("enable_expert_parallel") and not replica.model.has_experts:
+        raise InputError(f"vLLM would not start: {replica.model.name} has no experts. Remove --enable-expert-parallel.")
     fit_length = command.flags.get("max_model_len") in (-1, "auto")
     length = (
         replica.model.max_length if fit_length else replica.max_length("max_model_len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
@@ -34,7 +36,8 @@ def start(replica: Replica) -> tuple[VllmSettings, int]:
     chunked = setting(command, "enable_chunked_prefill", True)
     overlapped = setting(command, "async_scheduling", True)
     budget, seqs = _batch_limits(replica, length, chunked)
-    pool = _Pool(replica, _block_size(replica), in_flight=budget * (2 if overlapped else 1))
+    caching = setting(command, "enable_prefix_caching", rules(command).caches_state or not replica.model.state_bytes(1))
+    pool = Pool(replica, budget * (replica.layout.pp + overlapped), caching)
     pool.size(length, budget, seqs)
     longest = pool.longest_request(length)
     if longest < length:
@@ -47,10 +50,12 @@ def start(replica: Replica) -> tuple[VllmSettings, int]:
         "block_size": pool.block_size,
         "max_model_len": length,
         "max_num_batched_tokens": budget,
-        "max_num_seqs": seqs,
+        "max_num_seqs": pool.most_requests(seqs, length),
+        "enable_prefix_caching": caching,
     }
     settings = VllmSettings(**given(command, VllmSettings) | resolved)
-    _check(settings)
+    _check(structs.replace(settings, max_num_seqs=seqs))
+    replica.explain()
     return settings, replica.kv_tokens or pool.logged_tokens(length)
 
 
@@ -68,11 +73,9 @@ def _check(settings: VllmSettings) -> None:
 
 def _batch_limits(replica: Replica, length: int, chunked: bool) -> tuple[int, int]:
     command, gpu = replica.command, replica.gpu
-    budget, seqs = 2048, 256
-    if gpu.memory_mib >= 160 * 1024:
-        budget, seqs = 16384, 1024
-    elif gpu.memory_mib >= 70 * 1024 and "a100" not in gpu.device.lower() and gpu.compute_capability != 12.1:
-        budget, seqs = 8192, 1024
+    tiers = rules(command).batch_tiers or _TIERS
+    held_back = "a100" in gpu.device.lower() or gpu.compute_capability == 12.1
+    budget, seqs = tier(tiers[:1] if held_back else tiers, gpu)
     if command.flags.get("performance_mode") == "throughput":
         budget, seqs = 2 * budget, 2 * seqs
     if not chunked:
@@ -90,73 +93,6 @@ def _batch_limits(replica: Replica, length: int, chunked: bool) -> tuple[int, in
             "Raise the first or lower the second."
         )
     return budget, seqs
-
-
-def _block_size(replica: Replica) -> int:
-    # FlashInfer's MLA kernels, the default on these GPUs, take no block under 32 tokens.
-    default = 32 if replica.model.latent and replica.gpu.generation == "blackwell" else 16
-    return whole(replica.command, "block_size", default)
-
-
-class _Pool:
-    """The KV cache, counted in blocks that span every layer. A layer with a window holds only part of a request."""
-
-    def __init__(self, replica: Replica, block_size: int, in_flight: int) -> None:
-        self._replica = replica
-        self.block_size = block_size
-        self._token_bytes = replica.kv_bytes(windowed=False) + replica.kv_bytes(windowed=True)
-        self._windowed_share = replica.kv_bytes(windowed=True) / self._token_bytes
-        self._window_blocks = ceil((replica.model.window - 1 + in_flight) / block_size) + 1
-        self._blocks = 0
-
-    def size(self, length: int, budget: int, seqs: int) -> None:
-        replica = self._replica
-        command = replica.command
-        block_bytes = self.block_size * self._token_bytes
-        utilization = fraction(command, "gpu_memory_utilization", 0.92)
-        if replica.kv_tokens:
-            self._blocks = round(replica.kv_tokens * self._request_blocks(length) / length)
-        elif blocks := whole(command, "num_gpu_blocks_override", 0):
-            self._blocks = blocks
-        elif size := whole(command, "kv_cache_memory_bytes", 0):
-            self._blocks = int(size // block_bytes)
-        else:
-            allowed = min(replica.visible_bytes() * utilization, replica.free_bytes())
-            self._blocks = int(
-                (allowed - replica.weight_bytes() - _overhead_bytes(replica, budget, seqs)) // block_bytes
-            )
-            if self._blocks < 2:
-                replica.refuse_size("--gpu-memory-utilization", utilization)
-        if replica.weight_bytes() + self._blocks * block_bytes > replica.free_bytes():
-            replica.notes.append(
-                f"The KV cache is simulated as given, but is more than a real {replica.gpu.name} holds."
-            )
-
-    def longest_request(self, limit: int) -> int:
-        """One block is the null block, which no request gets."""
-        return bisect_right(range(1, limit + 1), self._blocks - 1.0, key=self._request_blocks)
-
-    def logged_tokens(self, length: int) -> int:
-        """The requests of the greatest length that fit, times that length."""
-        return int(self._blocks * length // self._request_blocks(length))
-
-    def scheduler_blocks(self, length: int) -> int:
-        """As many blocks as hold those requests whole, since the scheduler keeps one pool for all layers."""
-        return int((self._blocks - 1) * ceil(length / self.block_size) // self._request_blocks(length)) + 1
-
-    def _request_blocks(self, length: int) -> float:
-        blocks = ceil(length / self.block_size)
-        return blocks - self._windowed_share * max(0, blocks - self._window_blocks)
-
-
-def _overhead_bytes(replica: Replica, budget: int, seqs: int) -> float:
-    """The peak of the largest step or of sampling, and what lies outside PyTorch."""
-    model = replica.model
-    width = max(group.mlp.active_width() for group in model.groups) / replica.layout.tp
-    forward = budget * (4 * model.hidden + 3 * width) * model.dtype.bits / 8
-    sampling = seqs * model.vocab * SAMPLER_BYTES_PER_LOGIT
-    graphs = 0 if replica.command.flags.get("enforce_eager") else GRAPH_BYTES
-    return max(forward, sampling) + graphs + LIBRARY_BYTES + replica.communication_bytes()
 
 
 def _too_long(replica: Replica, length: int, longest: int) -> str:

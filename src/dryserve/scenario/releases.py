@@ -25,6 +25,7 @@ class Rules(Struct, frozen=True):
     # under 4 ranks and from 4. Empty for the supported release.
     batch_tiers: tuple[tuple[float, ...], ...] = ()
     counts_graphs: bool = True  # whether vLLM's memory fraction covers CUDA graphs
+    logit_bytes: int = 12  # what vLLM's sampler needs: 16-bit logits, their 32-bit copy, and working space
     caches_state: bool = True  # whether vLLM's prefix caching is on for Mamba and linear attention
     reserve: str = "by_batch"  # what SGLang's memory fraction follows
 

@@ -1,0 +1,47 @@
+"""How pipeline stages share out a model's layers, and what each stage's GPUs then hold."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from dryserve.catalog.model import Model, StateMixer
+
+
+class Stage(Struct):
+    """Bytes on one rank."""
+
+    weights: float = 0
+    full_kv: float = 0  # for a token, in the layers that keep every key
+    window_kv: float = 0  # for a token, in the layers with a sliding window
+    state: float = 0  # for a request
+
+
+def layer_counts(layers: int, pp: int, engine: str) -> list[int]:
+    """Spare layers go to the last stages, but vLLM spares the very last, which has the output head."""
+    spare = layers % pp
+    end = pp - 1 if engine == "vllm" else pp
+    return [layers // pp + (end - spare <= stage < end) for stage in range(pp)]
+
+
+def split(model: Model, counts: list[int], tp: int, attention_tp: int, expert_split: int) -> list[Stage]:
+    stages = []
+    first = 0
+    for count in counts:
+        stage = Stage()
+        for place, layers in Counter(model.order[first : first + count]).items():
+            group = model.groups[place]
+            stage.weights += layers * model.layer_bytes(group, tp, attention_tp, expert_split)
+            if isinstance(group.attention, StateMixer):
+                stage.state += layers * group.attention.state_bytes(attention_tp)
+            elif group.slides:
+                stage.window_kv += layers * model.key_bytes(group, attention_tp)
+            else:
+                stage.full_kv += layers * model.key_bytes(group, attention_tp)
+        stages.append(stage)
+        first += count
+    value_bytes = model.dtype.bits / 8
+    table = model.vocab * model.hidden * value_bytes
+    stages[0].weights += (table + (model.vision.parameters() * value_bytes if model.vision else 0)) / attention_tp
+    if len(stages) > 1 or not model.tied_embeddings:
+        stages[-1].weights += table / tp
+    return stages
