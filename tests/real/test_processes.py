@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from dryserve import InputError
+from dryserve.engines.real.launcher import Launcher
 from dryserve.report.verdict import format_verdict
 from dryserve.scenario.load import load_scenario
 from dryserve.simulation import run
@@ -95,3 +97,10 @@ def test_nothing_outlives_a_run(engine, end, engine_python, tmp_path):
     assert process.returncode == {None: 0, signal.SIGINT: 130, signal.SIGKILL: -9}[end]
     eventually(lambda: not working_in(scratch) and not os.listdir(scratch))
     assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+@pytest.mark.parametrize(("engine", "message"), [("vllm", "platform plugin"), ("sglang", "hooks do not fit")])
+def test_a_plugin_that_did_not_apply_is_a_clear_error(engine, message, engine_python, monkeypatch):
+    monkeypatch.setattr("dryserve.engines.real.launcher._ENTRY_POINTS", "")
+    with Launcher(engine, engine_python(engine)) as started, pytest.raises(InputError, match=message):
+        run(load_scenario(scenario(engine), {"scheduler": "real"}), launcher=started)

@@ -24,8 +24,12 @@ class Distribution:
 
     def add(self, first: i64, slope: i64 = 0, terms: i64 = 1, copies: i64 = 1) -> None:
         """Add `copies` of each of first, first + slope, ..., which has `terms` terms."""
-        self._sequences = append(append(append(append(self._sequences, first), slope), terms), copies)
         self.count += terms * copies
+        last = len(self._sequences) - _FIELDS
+        if terms == 1 and last >= 0 and self._sequences[last] == first and self._sequences[last + 2] == 1:
+            self._sequences[last + 3] += copies
+            return
+        self._sequences = append(append(append(append(self._sequences, first), slope), terms), copies)
         if len(self._sequences) > self._fold_at:
             self._sequences = _fold(self._sequences)
             self._fold_at = len(self._sequences) + self._room

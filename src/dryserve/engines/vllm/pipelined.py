@@ -36,7 +36,7 @@ class PipelinedVllm(VllmEngine):
         while self._budget and len(self.running) < min(self._present - len(passed), self._max_seqs):
             head = cast(VllmSequence, self._waiting.head())
             if self._passes < head.back_by:
-                self._waiting.remove(head)
+                self._waiting.pop()
                 passed.append(head)
             elif not self._admit(head):
                 break

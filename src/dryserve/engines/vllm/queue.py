@@ -1,12 +1,14 @@
 """vLLM's waiting queue under `--scheduling-policy`, which also says who is preempted."""
 
 from collections import deque
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 
-from dryserve.engines.sequence import Sequence
+from dryserve.engines.sequence import ENDED, Sequence
 
 
 class FcfsQueue:
+    """A request that ends while it waits stays in the queue until it reaches the head."""
+
     def __init__(self) -> None:
         self._sequences: deque[Sequence] = deque()
 
@@ -17,10 +19,15 @@ class FcfsQueue:
         self._sequences.appendleft(sequence)
 
     def head(self) -> Sequence:
-        return self._sequences[0]
+        while self._first().state == ENDED:
+            self.pop()
+        return self._first()
 
-    def remove(self, sequence: Sequence) -> None:
-        self._sequences.remove(sequence)
+    def pop(self) -> None:
+        self._sequences.popleft()
+
+    def _first(self) -> Sequence:
+        return self._sequences[0]
 
     def victim(self, running: list[Sequence]) -> Sequence:
         return running[-1]
@@ -41,15 +48,11 @@ class PriorityQueue(FcfsQueue):
     def put_back(self, sequence: Sequence) -> None:
         self.add(sequence)
 
-    def head(self) -> Sequence:
-        return self._heap[0][3]
+    def pop(self) -> None:
+        heappop(self._heap)
 
-    def remove(self, sequence: Sequence) -> None:
-        if self.head() is sequence:
-            heappop(self._heap)
-        else:
-            self._heap = [entry for entry in self._heap if entry[3] is not sequence]
-            heapify(self._heap)
+    def _first(self) -> Sequence:
+        return self._heap[0][3]
 
     def victim(self, running: list[Sequence]) -> Sequence:
         return max(running, key=lambda sequence: (sequence.request.priority, sequence.arrived_at))

@@ -171,7 +171,7 @@ class VllmEngine(FastEngine):
             return False
         if hit:
             self.pool.reuse(sequence.table, hit)
-        self._waiting.remove(sequence)
+        self._waiting.pop()
         self._admissions += 1
         sequence.position = self._admissions
         self._admitted(sequence, computed)
@@ -234,8 +234,6 @@ class VllmEngine(FastEngine):
     def _remove(self, sequence: Sequence) -> None:
         if sequence.state == RUNNING:
             self._release(cast(VllmSequence, sequence))
-        else:
-            self._waiting.remove(sequence)
         self._stalled = False
 
     def _release(self, sequence: VllmSequence) -> None:
