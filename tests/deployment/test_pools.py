@@ -38,7 +38,7 @@ def test_defaults_that_depend_on_release_and_gpu():
     assert start(SGLANG + "Qwen3-8B", "rtx-5090", "0.5.9")[0].chunked_prefill_size == 2048
     assert not start("vllm serve Qwen3.5-27B -tp 2", version="0.19.0")[0].enable_prefix_caching
     assert start(SGLANG + "Qwen3.5-27B --tp 2", version="0.5.10")[0].disable_overlap_schedule
-    for version, share in (("0.4.6", 0.88), ("0.5.1", 0.874), ("0.5.9", 0.836)):
+    for version, share in (("0.4.6", 0.88), ("0.5.1", 0.874), ("0.5.9", 0.835)):
         assert sglang.default_mem_fraction(start(SGLANG + "Qwen3-8B", version=version)[2], 8192) == share
 
 

@@ -94,6 +94,7 @@ _SIZING: dict[str, _Values] = {
         "dtype": ANY,
         "enable_dp_attention": ANY,
         "enable_ep_moe": ANY,
+        "enable_piecewise_cuda_graph": ANY,
         "json_model_override_args": ANY,
         "kv_cache_dtype": ANY,
         "mamba_full_memory_ratio": Between(1e-6, 1e6),

@@ -68,10 +68,10 @@ def with_defaults(engine: EngineName, version: str, given: dict[str, Any]) -> di
 
 
 def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    """A copy in which nested mappings are merged too."""
+    """Nested mappings are merged too."""
     both = base | over
     for key, value in base.items():
-        if isinstance(value, dict) and isinstance(inner := over.get(key, {}), dict):
+        if isinstance(value, dict) and isinstance(inner := over.get(key), dict):
             both[key] = merged(value, inner)
     return both
 
