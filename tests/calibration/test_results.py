@@ -149,3 +149,10 @@ def test_what_a_result_lacks_is_asked_for(write, refusal):
     assert "is empty" in refusal("compare", write("result.json"))
     Path("result.json").write_text(json.dumps(VLLM) + '\n{"completed": ')
     assert "result.json:2: is not JSON" in refusal("compare", "result.json", "--scenario", write("s.json", SERVER))
+
+
+def test_an_older_servers_names_and_sentinels_are_understood(read):
+    older = {"cuda_graph_max_bs": 48, "max_queued_requests": 2**63 - 1, "disable_radix_cache": False}
+    flags = read(SGLANG | {"server_info": INFO | older}).scenario.serve.flags
+    assert flags["cuda_graph_max_bs_decode"] == 48
+    assert not flags.keys() & {"max_queued_requests", "disable_radix_cache"}
