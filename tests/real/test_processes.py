@@ -104,3 +104,17 @@ def test_a_plugin_that_did_not_apply_is_a_clear_error(engine, message, engine_py
     monkeypatch.setattr("dryserve.engines.real.launcher._ENTRY_POINTS", "")
     with Launcher(engine, engine_python(engine)) as started, pytest.raises(InputError, match=message):
         run(load_scenario(scenario(engine), {"scheduler": "real"}), launcher=started)
+
+
+@pytest.mark.parametrize(
+    ("engine", "overrides"),
+    [
+        ("vllm", {"engine_version": "0.10.2", "gpu": "b200"}),
+        ("sglang", {"engine_version": "0.5.1", "serve.chunked-prefill-size": -1}),
+        ("vllm", {"serve.model": "Qwen/Qwen3-Next-80B-A3B-Instruct", "serve.tensor-parallel-size": 2}),
+        ("sglang", {"serve.model-path": "Qwen/Qwen3-Next-80B-A3B-Instruct", "serve.tp-size": 2}),
+    ],
+)
+def test_both_follow_the_defaults_of_an_old_release_or_a_hybrid_model(engine, overrides, launcher):
+    verdict = verify(load_scenario(scenario(engine), overrides), launcher(engine))
+    assert verdict.difference is None, format_verdict(verdict)

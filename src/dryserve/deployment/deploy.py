@@ -4,16 +4,15 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
-from dryserve.catalog.architecture import describe_model
 from dryserve.catalog.hardware import Node, find_gpu, find_node
-from dryserve.catalog.model import Model, MoeMlp
-from dryserve.catalog.sources import find_config
+from dryserve.catalog.model import Model
 from dryserve.cost.base import Cost
 from dryserve.cost.linear import LinearCost
 from dryserve.cost.scales import Scales
 from dryserve.deployment import sglang, vllm
 from dryserve.deployment.cost import replica_cost
-from dryserve.deployment.replica import Replica, setting
+from dryserve.deployment.model import load_model
+from dryserve.deployment.replica import Replica, typical_tokens
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.scenario.command import Command
@@ -44,11 +43,12 @@ def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
     engine = vllm if command.engine == "vllm" else sglang
     gpu = find_gpu(scenario.gpu)
     node = find_node(gpu, scenario.node)
-    model = _load_model(command)
-    replica = Replica(command, model, gpu, engine.layout(command), scenario.kv_tokens, notes=[])
+    model = load_model(command, gpu)
+    typical = typical_tokens(scenario.workload)
+    replica = Replica(command, model, gpu, engine.layout(command), scenario.kv_tokens, notes=[], typical_tokens=typical)
     replica.check()
     settings, kv_tokens = engine.start(replica)
-    lockstep = replica.layout.shares_experts and (command.engine == "sglang" or _has_experts(model))
+    lockstep = replica.layout.shares_experts and (command.engine == "sglang" or model.has_experts)
     evidence = None
     if scenario.profile is not None and scales is None:
         from dryserve.deployment.profiles import apply_profile
@@ -85,19 +85,9 @@ def _other_predictor(scenario: Scenario, replica: Replica, physical: Cost, locks
     return aiconfigurator_cost(replica, physical, lockstep)
 
 
-def _load_model(command: Command) -> Model:
-    name, config = find_config(command.model, command.flags.get("revision"))
-    dtypes = setting(command, "dtype", "auto"), setting(command, "kv_cache_dtype", "auto")
-    return describe_model(name, config, command.flags.get("quantization"), *dtypes)
-
-
 def _unmodelled(command: Command) -> list[str]:
     # This mode changes only the sizes of CUDA graphs.
     return ["--performance-mode"] if command.flags.get("performance_mode") == "interactivity" else []
-
-
-def _has_experts(model: Model) -> bool:
-    return any(isinstance(group.mlp, MoeMlp) for group in model.groups)
 
 
 def _linear_cost(time: StepTime) -> LinearCost:
@@ -118,10 +108,10 @@ def _limits(replica: Replica, node: Node) -> list[str]:
     """Where this deployment differs from what a user may assume."""
     model, layout, gpu = replica.model, replica.layout, replica.gpu
     notes = []
-    if model.window:
+    if model.sliding_window:
         notes.append(
             f"Some layers see only {model.window:,} tokens. Step times count that, but the KV cache is simulated "
-            "as one pool of the size that the engine logs, so preemptions and cache hits are approximate."
+            "as one pool, so preemptions and cache hits are approximate."
         )
     if layout.tp > node.gpus:
         notes.append(f"Tensor parallelism over {layout.tp} GPUs crosses the network: a node has {node.gpus}.")

@@ -1,17 +1,21 @@
 """What a real scheduler is told: the flags that steer it, the card, the pool, and a stand-in for the model."""
 
 from pathlib import Path
-from typing import Any
 
 from msgspec import json
 
 from dryserve.deployment.deploy import Deployment
-from dryserve.deployment.replica import Layout
 from dryserve.engines.real.worker.protocol import Setup
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.scenario.effects import SCHEDULING
+from dryserve.scenario.flags import table
 
+# What depends on the release, the real model or DP attention, none of which the engine is told of.
+_DERIVED = {
+    "vllm": ("max_num_batched_tokens", "max_num_seqs", "enable_prefix_caching"),
+    "sglang": ("chunked_prefill_size", "max_running_requests", "schedule_conservativeness", "disable_overlap_schedule"),
+}
 _STAND_IN = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -39,20 +43,15 @@ def real_setup(deployment: Deployment, ignore_eos: bool, seed: int, scratch: Pat
         shape = {"max_position_embeddings": length, "num_hidden_layers": layout.pp}
         (model / "config.json").write_bytes(json.encode(_STAND_IN | shape))
     flags = {name: value for name, value in command.flags.items() if name in SCHEDULING[command.engine]}
-    if isinstance(settings, SglangSettings):
-        flags |= _for_one_rank(settings, layout)
-    gpu = deployment.replica.gpu
-    return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, ignore_eos, seed, layout.pp)
-
-
-def _for_one_rank(settings: SglangSettings, layout: Layout) -> dict[str, Any]:
-    """What SGLang derives from the parallel flags, which a scheduler in a single process cannot be given."""
-    flags: dict[str, Any] = {}
-    if layout.shares_experts:
-        flags["chunked_prefill_size"] = settings.chunked_prefill_size or -1
-        flags["max_running_requests"] = settings.max_running_requests
-        flags["schedule_conservativeness"] = settings.schedule_conservativeness
-    if layout.pp > 1:
+    # Otherwise the engine is left to derive these, so that a comparison checks dryserve's defaults too.
+    if (
+        command.version != table(command.engine).release
+        or layout.shares_experts
+        or deployment.replica.model.state_bytes(1)
+    ):
+        flags |= {name: getattr(settings, name) for name in _DERIVED[command.engine]}
+    if isinstance(settings, SglangSettings) and layout.pp > 1:
         flags["disable_overlap_schedule"] = True
         flags["pp_max_micro_batch_size"] = max(settings.max_running_requests // layout.pp, 1)
-    return flags
+    gpu = deployment.replica.gpu
+    return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, ignore_eos, seed, layout.pp)
