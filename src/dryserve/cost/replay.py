@@ -49,13 +49,13 @@ class ReplayCost(MeasuredCost):
         return float(ratio) * self.physical.gpu_time(batch)[0] / MS
 
     def _corrections(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each cell's first row: where it lies, and the cell's measured time over the physical model's."""
-        shapes, times = list(self._table), np.array(list(self._table.values()))
-        places = _places(np.array(shapes))
-        _, first, cell = np.unique(np.round(places / _CELL), axis=0, return_index=True, return_inverse=True)
-        measured = np.bincount(cell.ravel(), times) / np.bincount(cell.ravel())
-        modelled = np.array([self.physical.gpu_time(self._even_batch(shapes[at]))[0] / MS for at in first])
-        return places[first], measured / modelled
+        """For each cell's mean row: where it lies, and its measured time over the physical model's."""
+        rows = np.array([(*shape, ms) for shape, ms in self._table.items()])
+        cells = np.unique(np.round(_places(rows[:, :-1]) / _CELL), axis=0, return_inverse=True)[1].ravel()
+        means = np.column_stack([np.bincount(cells, column) / np.bincount(cells) for column in rows.T])
+        shapes = means[:, :-1].round().astype(int)
+        modelled = [self.physical.gpu_time(self._even_batch(Shape(*shape)))[0] / MS for shape in shapes.tolist()]
+        return _places(shapes), means[:, -1] / modelled
 
     def _even_batch(self, shape: Shape) -> Batch:
         """Requests of like size that have these totals."""

@@ -20,6 +20,7 @@ NOT_BUILT_VALUES: dict[KeyPath, tuple[str, ...]] = {
 }
 # Mappings whose keys are the user's own names.
 _OWN_NAMES = {("workload", "where"), ("workload", "columns")}
+_OTHER_FORMS: dict[KeyPath, list[str]] = {("predictor",): ["{steps: FILE}"]}
 _ANY = types.AnyType()
 
 
@@ -133,7 +134,7 @@ def _name(text: str, names: list[str], path: KeyPath) -> str:
     for name in names:
         if fold(name) == fold(text):
             return name
-    key, choices = ".".join(path), " or ".join(names)
+    key, choices = ".".join(path), " or ".join(names + _OTHER_FORMS.get(path, []))
     planned = NOT_BUILT_VALUES.get(path, ())
     if fold(text) in map(fold, planned):
         raise KeyProblem(path, f"{key}: {text} is not supported by this version of dryserve. Use {choices}.")
