@@ -8,21 +8,24 @@ from pathlib import Path
 import numpy as np
 from fit_cases import estimate
 
+from dryserve.cost.constants import default_constants
+from dryserve.cost.kernels import Kernels
+
 PRIORS = Path(__file__).with_name("fit_priors.json")
 # How far the logarithm of each fitted constant is expected to lie from its prior. The others keep theirs.
 SPREADS = {
     "generations": {
         "bandwidth": 0.025, "kv_bandwidth": 0.03, "expert_bandwidth": 0.04, "matmul": 0.05, "expert_matmul": 0.15,
-        "attention": 0.08, "kernel_us": 0.12, "attention_us": 0.15, "routing_us": 0.25, "link_time": 0.1,
-        "wait_us": 0.5, "launch": 0.15,
+        "attention": 0.08, "kernel_us": 0.12, "attention_us": 0.15, "routing_us": 0.25, "link_time": 0.15,
+        "wait_us": 0.5, "launch": 0.15, "unpack_rate": 0.12, "mixed_head_rows": 0.25,
     },
-    "formats": {"bandwidth": 0.04, "matmul": 0.08, "expert_matmul": 0.2, "kernels": 0.15},
+    "formats": {"bandwidth": 0.04, "matmul": 0.08, "expert_bandwidth": 0.04, "expert_matmul": 0.15, "routing": 0.25, "kernels": 0.15},
     "kernels": {
-        "ridge": 0.2, "block_kernels": 0.25, "latent_kernels": 0.5, "sampling_kernels": 0.5, "fused_kernels": 0.3,
+        "ridge": 0.1, "expert_ridge": 0.15, "expert_independence": 0.06, "block_kernels": 0.25, "latent_kernels": 0.5, "sampling_kernels": 0.5, "fused_kernels": 0.3,
         "elementwise": 0.1, "logit_bytes": 0.4, "head_ns": 0.3, "latent_attention": 0.2, "expert_skew": 0.7,
         "expert_padding": 0.4, "narrow_width": 0.4, "piece_us": 0.6,
     },
-    "early": {"kernel": 0.15, "experts": 0.15, "latent_attention": 0.5, "ring_latency": 0.5},
+    "early": {"latent_serial": 0.8, "ring_latency": 0.5},
     "engines": {
         "step_us": 0.4, "request_us": 0.4, "token_us": 0.5, "gap_us": 0.5, "gap_request_us": 0.6, "launch_us": 0.3,
         "routing_launches": 0.5, "piece_launch_us": 0.3, "http_us": 0.5, "tokenize_us": 0.4, "latency_us": 0.6,
@@ -51,8 +54,9 @@ class Space:
                     columns.append({(section, name): spread})
                     continue
                 owners = [owner for owner in self.prior[section] if owner != "16-bit"]
-                columns += [{(section, owner, name): 0.6 * spread} for owner in owners]
-                columns.append({(section, owner, name): spread for owner in owners})
+                own, common = (1, 0.5) if section == "formats" else (0.6, 1)
+                columns += [{(section, owner, name): own * spread} for owner in owners]
+                columns.append({(section, owner, name): common * spread for owner in owners})
                 if section == "generations":
                     columns.append({(section, owner, name): AMD_SPREAD * spread for owner in AMD})
         self.paths = sorted({path for column in columns for path in column})
@@ -89,8 +93,9 @@ class Space:
 def _owners(case, section):
     replica = case.deployment.replica
     if section == "formats":
-        quantized = any(kind.bits < 16 for group in replica.model.groups for kind in group.precisions.values())
-        return ("8-bit", "4-bit", "unpacked") if quantized else ()
+        kernels = Kernels(replica.gpu, replica.model, default_constants(), case.scales, early=False)
+        used = [kernels.format(kind)[0] for group in replica.model.groups for kind in group.precisions.values()]
+        return [name for name, kind in default_constants().formats.items() if any(kind is one for one in used)]
     return replica.gpu.generation, replica.command.engine
 
 
@@ -105,9 +110,12 @@ def solve(cases, errors, jacobian, effects, kept=None, damping=0.0):
     counts = np.outer(weights(cases) * (1 if kept is None else kept), np.ones(2)) * ~np.isnan(errors[:, :2])
     scaled = np.nan_to_num(errors[:, :2] / NOISE).ravel()
     slopes = (jacobian[:, :2] / NOISE[:, None]).reshape(len(scaled), -1)
+    # What a recorded run did is known request by request, so it is no outlier.
+    recorded = np.array([["sweep" not in case.record] * 2 for case in cases])
+    tails = np.where(recorded, 0, 0.9)
     move = np.zeros_like(effects)
     for _ in range(25):
-        weight = counts.ravel() / (1 + (scaled + slopes @ move) ** 2 / 4) ** 0.75
+        weight = counts.ravel() / (1 + (scaled + slopes @ move) ** 2 / 4) ** tails.ravel()
         normal = slopes.T @ (weight[:, None] * slopes) + (1 + damping) * np.eye(len(effects))
         move = -np.linalg.solve(normal, slopes.T @ (weight * scaled) + effects)
     return effects + move

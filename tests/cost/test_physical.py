@@ -65,10 +65,28 @@ def test_a_span_equals_its_steps(priced, lengths, later):
 
 @laws
 @given(costs, contexts, st.integers(2, 100_000))
-def test_a_mixed_batch_costs_more_than_either_part_and_about_both_at_most(priced, lengths, tokens):
+def test_a_mixed_batch_costs_more_than_either_part(priced, lengths, tokens):
     decodes = [(1, length) for length in lengths]
     parts = seconds(priced, *decodes), seconds(priced, (tokens, tokens))
-    assert max(parts) < seconds(priced, *decodes, (tokens, tokens)) < 1.2 * sum(parts)  # it may be padded further
+    assert max(parts) < seconds(priced, *decodes, (tokens, tokens))
+
+
+def test_a_mixed_batch_is_one_pass_over_the_weights():
+    decodes, prefill = [(1, 100)] * 16, (16, 16)
+    assert seconds(cost(), *decodes, prefill) < 0.6 * (seconds(cost(), *decodes) + seconds(cost(), prefill))
+
+
+def test_decodes_slow_down_where_they_share_the_kernel_of_a_prefill():
+    def slowdown(gpu):
+        priced, prefill = cost("Qwen3-14B", gpu), [(2048, 2048)]
+        alone, mixed = (
+            seconds(priced, *[(1, 9000)] * 64, *rest) - seconds(priced, *[(1, 1000)] * 64, *rest)
+            for rest in ([], prefill)
+        )
+        return mixed / alone
+
+    assert slowdown("a100-sxm-80gb") > 2
+    assert slowdown("b200") == pytest.approx(1)
 
 
 @laws
@@ -94,11 +112,11 @@ def test_a_long_prefill_is_a_little_slower_than_its_arithmetic():
 
 def test_decode_attention_reads_the_cache():
     def slope(priced):
-        return priced.gpu_time(batch(priced, [(1, 1000)]))[1]
+        return priced.gpu_time(batch(priced, [(1, 1000)] * 100))[1] / 100
 
     reading = 131072 / (3350e9 * default_constants().generations["hopper"].kv_bandwidth) * SECOND
     assert reading < slope(cost()) < 1.05 * reading
-    assert slope(cost(tp=2)) == pytest.approx(slope(cost()) / 2, abs=1)
+    assert slope(cost(tp=2)) == pytest.approx(slope(cost()) / 2, rel=0.01)
     assert 0.5 < slope(cost(flags="--kv-cache-dtype fp8")) / slope(cost()) < 0.65
 
 

@@ -22,10 +22,14 @@ class GenerationConstants(Struct, frozen=True):
     link_time: float  # a factor on the time that the bytes of a collective take, against a benchmark of it alone
     wait_us: float  # for the slowest rank to reach a collective, for each doubling of the ranks
     launch: float  # a factor on the host's time to launch its kernels
+    unpack_rate: float  # billions of weights that one SM widens to 16 bits in a second
     watts_per_tflop: float  # of the GPU on which the shares of FLOPs were measured
     query_rows: int  # a decode's query heads for one KV head are padded to this many
+    mixed_rows: int  # the same in a batch with prefills, whose kernel the decodes may share
+    mixed_head_rows: float  # or there each query head to this many, in a kernel that does not pack them
     softmax_dim: int  # with narrower heads the softmax sets the pace of attention, not the products
     ramp_keys: int  # starting and ending a prefill's query costs as much as this many keys
+    mxfp4: str  # the format whose kernels run MXFP4 weights
     settled: bool  # whether its kernels were already tuned in the engines' early releases
 
 
@@ -34,12 +38,16 @@ class FormatConstants(Struct, frozen=True):
 
     bandwidth: float
     matmul: float
+    expert_bandwidth: float
     expert_matmul: float
+    routing: float  # a factor on the generation's `routing_us`
     kernels: float  # for each product, with the quantising of its input
+    unpacks: bool = False  # whether the weights are widened, and multiplied in 16 bits
 
 
 class KernelConstants(Struct, frozen=True):
     ridge: float  # memory traffic and arithmetic overlap as a norm of this order: 1 is their sum
+    expert_ridge: float  # the same for experts, some of which have many rows while others have few
     block_kernels: float  # beside the products of attention or an MLP: the norm, and RoPE or the activation
     latent_kernels: float  # more under MLA
     sampling_kernels: float  # once a step: the embedding, the last norm, sampling
@@ -47,9 +55,11 @@ class KernelConstants(Struct, frozen=True):
     elementwise: float  # the share of memory bandwidth that norms, activations and copies reach
     logit_bytes: float  # moved for each logit, to widen, normalise and sample it
     head_ns: float  # to start attention for one KV head of one request
+    serial_ns: float  # for each key of a decode, however few others there are
     latent_attention: float  # the FLOPs that an MLA decode reaches, against other attention
     scan: float  # the share of FLOPs that the chunked scan of a Mamba or linear layer reaches
     expert_skew: float  # the variance of an expert's popularity, whose mean is 1
+    expert_independence: float  # n tokens route as this power of n would, if they were independent
     expert_padding: float  # rows wasted in the last tile of each expert
     narrow_width: float  # an expert this wide on a rank reaches half the FLOPs of a wide one
     piece_us: float  # the GPU's pause between two pieces of a piecewise graph
@@ -59,9 +69,7 @@ class KernelConstants(Struct, frozen=True):
 class EarlyConstants(Struct, frozen=True):
     """Factors on times in the releases before an engine's `tuned_since`, on generations that were then new."""
 
-    kernel: float
-    experts: float
-    latent_attention: float
+    latent_serial: float  # MLA decodes did not split their keys among SMs
     ring_latency: float
 
 

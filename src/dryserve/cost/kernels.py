@@ -3,13 +3,14 @@
 from math import log2, sqrt
 
 from dryserve.catalog.hardware import Gpu
-from dryserve.catalog.model import Matrix, Precision
+from dryserve.catalog.model import Matrix, Model, Precision
 from dryserve.cost.constants import Constants, EarlyConstants, FormatConstants
 from dryserve.cost.scales import Scales
 
 _MOST_OF_PEAK = 0.95
 _POWER_EXPONENT = 0.4  # power grows with the clock and the square of the voltage, so about as the clock to the 2.5
-_TUNED = EarlyConstants(1, 1, 1, 1)
+_TUNED = EarlyConstants(1, 1)
+_UNPACK_RIDGE = 6  # unpacking goes on while weights are read, so the slower sets the pace
 
 
 def experts_touched(experts: int, active: int, tokens: float, skew: float) -> float:
@@ -25,10 +26,16 @@ def expected_maximum(draws: int) -> float:
     return float(0.58 * log2(draws) ** 0.8)
 
 
+def _norm(first: float, second: float, order: float) -> float:
+    return float((first**order + second**order) ** (1 / order))
+
+
 class Kernels:
     """A kernel takes its floor, plus its memory traffic and its arithmetic, which mostly overlap."""
 
-    def __init__(self, gpu: Gpu, activations: Precision, constants: Constants, scales: Scales, early: bool) -> None:
+    def __init__(self, gpu: Gpu, model: Model, constants: Constants, scales: Scales, early: bool) -> None:
+        activations = model.dtype
+        self._fp8 = "fp8-blocks" if model.has_experts else "8-bit"  # how such checkpoints are usually scaled
         self._gpu = gpu
         self._formats = constants.formats
         self._scales = scales
@@ -36,7 +43,7 @@ class Kernels:
         self.reach = reach = constants.generations[gpu.generation]
         self.age = constants.early if early and not reach.settled else _TUNED
         self.value_bytes = activations.bits / 8
-        self.microsecond = 1e-6 * scales.kernel * self.age.kernel
+        self.microsecond = 1e-6 * scales.kernel
         self.floor = reach.kernel_us * self.microsecond
         sheet = gpu.bandwidth_gb_s * 1e9 * self.kinds.memory_kinds.get(gpu.memory_kind, 1)
         self._bandwidth = sheet / scales.memory
@@ -47,8 +54,7 @@ class Kernels:
         self.attention_flops = gpu.tflops(activations.math) * 1e12 * reach.attention * self._matmul_share / reach.matmul
 
     def overlap(self, memory: float, arithmetic: float) -> float:
-        order = self.kinds.ridge
-        return float((memory**order + arithmetic**order) ** (1 / order))
+        return _norm(memory, arithmetic, self.kinds.ridge)
 
     def elementwise(self, size: float) -> float:
         return size / (self._bandwidth * self.kinds.elementwise)
@@ -58,8 +64,12 @@ class Kernels:
         gpu = self._gpu
         if precision.bits >= 16:
             name, peak = "16-bit", gpu.tflops(precision.math)
+        elif precision.name == "mxfp4":
+            name = self.reach.mxfp4
+            peak = (name == "mxfp4" and gpu.tflops(precision.math)) or gpu.bf16_tflops
         elif precision.math != "bf16" and gpu.tflops(precision.needs) and gpu.tflops(precision.math):
-            name, peak = "4-bit" if precision.bits < 8 else "8-bit", gpu.tflops(precision.math)
+            name = "4-bit" if precision.bits < 8 else self._fp8 if precision.name == "fp8" else "8-bit"
+            peak = gpu.tflops(precision.math)
         else:
             name, peak = "unpacked", gpu.bf16_tflops
         return self._formats[name], peak * 1e12 * self._matmul_share / self._scales.compute
@@ -67,30 +77,35 @@ class Kernels:
     def matmul(self, matrix: Matrix, precision: Precision, tokens: float) -> float:
         kind, flops = self.format(precision)
         size = matrix.inputs * matrix.outputs
-        traffic = size * precision.bits / 8 / kind.bandwidth
-        traffic += tokens * (matrix.inputs + matrix.outputs) * self.value_bytes
-        time = self.overlap(
-            traffic / (self._bandwidth * self.reach.bandwidth), 2 * tokens * size / (flops * kind.matmul)
-        )
-        return kind.kernels * self.floor + time
+        memory = self._read(size, precision, kind, self.reach.bandwidth * kind.bandwidth)
+        memory += tokens * (matrix.inputs + matrix.outputs) * self.value_bytes / self._bandwidth
+        return kind.kernels * self.floor + self.overlap(memory, 2 * tokens * size / (flops * kind.matmul))
 
     def experts(self, up: Matrix, down: Matrix, precision: Precision, tokens: float, ep: int) -> float:
         """A layer's routed experts on the slowest of the `ep` ranks that they are spread over."""
         kind, flops = self.format(precision)
         touched, rows = self._busiest_rank(up, tokens, ep)
         size = up.inputs * up.outputs + down.inputs * down.outputs
-        reading = touched * size * precision.bits / 8 / (self._bandwidth * self.reach.expert_bandwidth * kind.bandwidth)
+        reading = self._read(touched * size, precision, kind, self.reach.expert_bandwidth * kind.expert_bandwidth)
         flops *= self.reach.expert_matmul * kind.expert_matmul * down.inputs / (down.inputs + self.kinds.narrow_width)
-        products = self.overlap(reading, 2 * (rows + touched * self.kinds.expert_padding) * size / flops)
+        arithmetic = 2 * (rows + touched * self.kinds.expert_padding) * size / flops
+        products = _norm(reading, arithmetic, self.kinds.expert_ridge)
         # Each row's activation is read and written, and its output is read again to be summed.
         copies = self.elementwise(rows * (up.outputs + down.inputs + down.outputs) * self.value_bytes)
-        floors = self.reach.routing_us * self.microsecond + 2 * kind.kernels * self.floor
-        return floors + (products + copies) * self.age.experts
+        floors = self.reach.routing_us * kind.routing * self.microsecond + 2 * kind.kernels * self.floor
+        return floors + products + copies
+
+    def _read(self, weights: float, precision: Precision, kind: FormatConstants, share: float) -> float:
+        reading = weights * precision.bits / 8 / (self._bandwidth * share)
+        if not (kind.unpacks and self._gpu.sms):
+            return reading
+        unpacking = weights / (self._gpu.sms * self.reach.unpack_rate * 1e9) * self._scales.memory
+        return _norm(reading, unpacking, _UNPACK_RIDGE)
 
     def _busiest_rank(self, matrix: Matrix, tokens: float, ep: int) -> tuple[float, float]:
         """The experts that it reads, and the rows that it multiplies."""
         skew = self.kinds.expert_skew
-        touched = experts_touched(matrix.copies, matrix.active, tokens, skew)
+        touched = experts_touched(matrix.copies, matrix.active, tokens**self.kinds.expert_independence, skew)
         rows = tokens * matrix.active
         excess = expected_maximum(ep)
         most_touched = touched / ep + excess * sqrt(touched / ep * max(0, 1 - touched / matrix.copies))

@@ -47,8 +47,12 @@ class Curve:
 class AttentionRates:
     """Picoseconds over all the layers that see the whole context, or all that have a window."""
 
-    def __init__(self, decode_key: i64, prefill_key: i64, prefill_pair: i64, prefill_token: i64) -> None:
+    def __init__(
+        self, decode_key: i64, serial_key: i64, mixed_key: i64, prefill_key: i64, prefill_pair: i64, prefill_token: i64
+    ) -> None:
         self.decode_key = decode_key
+        self.serial_key = serial_key  # for the keys of one decode of the mean length, which others do not hide
+        self.mixed_key = mixed_key  # in place of `decode_key` where the batch has a prefill
         self.prefill_key = prefill_key
         self.prefill_pair = prefill_pair
         self.prefill_token = prefill_token
@@ -132,6 +136,8 @@ class PhysicalCost(Cost):
         layers = self._own.at(tokens) + self._shared.at(tokens * self._ranks) + self._attention(batch) + pauses
         after = self._requests.at(batch.decodes + batch.prefills)
         slope = self._full.decode_key * batch.decodes + self._windowed.decode_key * batch.decodes_in_window
+        if batch.decodes:
+            slope += self._full.serial_key
         if layers >= launching:
             return layers + after, slope, UNBOUNDED
         # The GPU waits for the host, until the contexts have grown enough.
@@ -168,8 +174,13 @@ class PhysicalCost(Cost):
     def _attention(self, batch: Batch) -> i64:
         full = self._full
         windowed = self._windowed
-        time = full.decode_key * batch.decode_context + windowed.decode_key * batch.decode_windowed
-        if batch.prefills:
+        time: i64 = 0
+        if batch.decodes:
+            time = full.serial_key * (batch.decode_context // batch.decodes)
+        if batch.prefills == 0:
+            time += full.decode_key * batch.decode_context + windowed.decode_key * batch.decode_windowed
+        else:
+            time += full.mixed_key * batch.decode_context + windowed.mixed_key * batch.decode_windowed
             time += full.prefill_key * batch.prefill_context + windowed.prefill_key * batch.prefill_windowed
             time += full.prefill_pair * batch.prefill_pairs + windowed.prefill_pair * batch.prefill_windowed_pairs
             time += (full.prefill_token + windowed.prefill_token) * batch.prefill_tokens

@@ -61,7 +61,7 @@ class Roofline:
         self._execution = execution
         self._scales = scales
         self._engine = constants.engines[execution.engine]
-        self._kernels = kernels = Kernels(gpu, model.dtype, constants, scales, execution.early)
+        self._kernels = kernels = Kernels(gpu, model, constants, scales, execution.early)
         self._tp = execution.attention_tp
         self._all = execution.attention_tp * execution.dp
         self._token_bytes = model.hidden * kernels.value_bytes
@@ -116,20 +116,24 @@ class Roofline:
         return total + (self._engine.gap_us + count * self._engine.gap_request_us) * 1e-6 * self._scales.host
 
     def attention(self, windowed: bool) -> AttentionRates:
-        decode_key = prefill_key = prefill_pair = prefill_token = 0.0
+        decode_key = serial_key = mixed_key = prefill_key = prefill_pair = prefill_token = 0.0
         kernels = self._kernels
         for group in self._model.groups:
             kind = group.attention
             if (index := group.indexer) and not windowed:
                 # It multiplies in 8 bits.
                 pair = index.pair_flops() / (2 * kernels.attention_flops) + kernels.elementwise(_SCORE_BYTES)
-                decode_key += group.count * kernels.overlap(index.key_bytes() / kernels.kv_bandwidth, pair)
+                scoring = group.count * kernels.overlap(index.key_bytes() / kernels.kv_bandwidth, pair)
+                decode_key += scoring
+                mixed_key += scoring
                 prefill_pair += group.count * pair
             if bool(kind.window) != windowed or not kind.cached_values(self._tp):
                 continue
             read = kind.cached_values(self._tp) * self._model.kv_dtype.bits / 8 / kernels.kv_bandwidth
-            decode = self._decode_key(group, read)
-            decode_key += group.count * decode
+            decode_key += group.count * self._decode_key(group, read)
+            mixed_key += group.count * self._decode_key(group, read, mixed=True)
+            unsplit = kernels.age.latent_serial if isinstance(kind, LatentAttention) else 1
+            serial_key += group.count * kernels.kinds.serial_ns * 1e-9 * unsplit
             prefill_key += group.count * (read + kind.context_flops(self._tp) / kernels.attention_flops)
             # Each query of sparse attention has keys of its own, so a prefill is a batch of decodes.
             pair = self._decode_key(group, 0) if group.indexer else self._prefill_pair(group)
@@ -138,9 +142,11 @@ class Roofline:
                 prefill_token += group.count * pair * kernels.reach.ramp_keys
         if not windowed:
             prefill_token += self._scans()
-        prefill = self._scales.prefill_attention * SECOND
+        decode, prefill = self._scales.decode_attention * SECOND, self._scales.prefill_attention * SECOND
         return AttentionRates(
-            round(decode_key * self._scales.decode_attention * SECOND),
+            round(decode_key * decode),
+            round(serial_key * decode),
+            round(mixed_key * decode),
             round(prefill_key * prefill),
             round(prefill_pair * prefill),
             round(prefill_token * prefill),
@@ -159,13 +165,13 @@ class Roofline:
                 scan = _SCAN_KERNELS * engine.launch_us if isinstance(group.attention, StateMixer) else 0
                 pieces += group.count * (engine.piece_launch_us + scan)
         breaks = 0 if graphs.whole else sum(group.count for group, mixer in self._mixers if mixer)
-        microsecond = US * kernels.reach.launch * self._scales.launch
+        microsecond = US * self._scales.launch
         return Launches(
             graphs.decode,
             graphs.piecewise,
             round(pieces * microsecond),
-            round(count * engine.launch_us * microsecond),
-            round(breaks * kernels.kinds.piece_us * US * self._scales.launch),
+            round(count * engine.launch_us * kernels.reach.launch * microsecond),
+            round(breaks * kernels.kinds.piece_us * microsecond),
         )
 
     def _mlp_matrices(self, group: LayerGroup) -> list[Matrix]:
@@ -218,13 +224,17 @@ class Roofline:
             return max(1, kind.kv_heads // self._tp)
         return int(isinstance(kind, LatentAttention))
 
-    def _decode_key(self, group: LayerGroup, read: float) -> float:
+    def _decode_key(self, group: LayerGroup, read: float, mixed: bool = False) -> float:
         kernels, kind = self._kernels, group.attention
         queries = kind.heads / self._tp / self._kv_heads(group)
-        padding = max(1, kernels.reach.query_rows / queries)
-        arithmetic = padding * kind.pair_flops(self._tp, decoding=True) / kernels.attention_flops
+        rows = max(queries, kernels.reach.query_rows)
+        if mixed and isinstance(kind, GroupedAttention):
+            rows = max(rows, kernels.reach.mixed_rows)
+            if self._model.kv_dtype.bits == 16:  # an 8-bit cache needs another library, which keeps decodes apart
+                rows = max(rows, queries * kernels.reach.mixed_head_rows)
+        arithmetic = rows / queries * kind.pair_flops(self._tp, decoding=True) / kernels.attention_flops
         if isinstance(kind, LatentAttention):
-            return kernels.overlap(read, arithmetic / kernels.kinds.latent_attention) * kernels.age.latent_attention
+            return kernels.overlap(read, arithmetic / kernels.kinds.latent_attention)
         return kernels.overlap(read, arithmetic)
 
     def _prefill_pair(self, group: LayerGroup) -> float:

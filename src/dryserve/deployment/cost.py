@@ -1,6 +1,5 @@
 """The physical cost of a replica's steps, as its launch command shapes it."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,9 +10,11 @@ from dryserve.cost.execution import Execution, Graphs
 from dryserve.cost.roofline import physical_cost
 from dryserve.cost.scales import Scales
 from dryserve.deployment.replica import Replica, setting, whole
+from dryserve.deployment.sglang import largest_decode_graph
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
+from dryserve.scenario.releases import number
 
 _LARGEST_GRAPH = 1 << 17
 # Graphs are captured at every so many tokens, up to each limit.
@@ -42,7 +43,7 @@ def replica_cost(
         servers = whole(command, "tokenizer_worker_num", 1)
     execution = Execution(
         engine=command.engine,
-        early=release(command.version) < release(constants.engines[command.engine].tuned_since),
+        early=number(command.version) < number(constants.engines[command.engine].tuned_since),
         attention_tp=layout.attention_tp,
         mlp_tp=layout.tp,
         dp=dp,
@@ -54,10 +55,6 @@ def replica_cost(
         api_servers=servers,
     )
     return physical_cost(replica.model, replica.gpu, node, execution, constants, scales)
-
-
-def release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
 
 
 def _vllm_graphs(replica: Replica, settings: VllmSettings) -> Graphs:
@@ -72,7 +69,7 @@ def _vllm_graphs(replica: Replica, settings: VllmSettings) -> Graphs:
         return Graphs()
     listed = command.flags.get("cudagraph_capture_sizes") or config.get("cudagraph_capture_sizes")
     largest = command.flags.get("max_cudagraph_capture_size") or config.get("max_cudagraph_capture_size")
-    if listed and not (isinstance(listed, list) and len(listed) == 1 and release(command.version) < (0, 11, 1)):
+    if listed and not (isinstance(listed, list) and len(listed) == 1 and number(command.version) < (0, 11, 1)):
         sizes = _listed(listed)
     else:  # older releases read a single size as the largest
         most = 1024 if replica.gpu.generation == "blackwell" else 512
@@ -91,7 +88,7 @@ def _sglang_graphs(replica: Replica, settings: SglangSettings) -> Graphs:
     decode: tuple[int, ...] = ()
     prefill: tuple[int, ...] = ()
     if not flags.get("disable_decode_cuda_graph"):
-        largest = whole(command, "cuda_graph_max_bs_decode", _sglang_largest_decode(replica), _LARGEST_GRAPH)
+        largest = min(largest_decode_graph(replica), _LARGEST_GRAPH)
         steps = ((1, _LARGEST_GRAPH),) if flags.get("disable_cuda_graph_padding") else _SGLANG_DECODE_STEPS
         decode = _listed(flags.get("cuda_graph_bs_decode") or ()) or _stepped(steps, largest)
     if not (flags.get("disable_prefill_cuda_graph") or gpu.generation.startswith("cdna")):
@@ -99,12 +96,6 @@ def _sglang_graphs(replica: Replica, settings: SglangSettings) -> Graphs:
         largest = whole(command, "cuda_graph_max_bs_prefill", min(usual, _LARGEST_GRAPH), _LARGEST_GRAPH)
         prefill = _listed(flags.get("cuda_graph_bs_prefill") or ()) or _stepped(_SGLANG_PREFILL_STEPS, largest)
     return Graphs(decode, prefill)
-
-
-def _sglang_largest_decode(replica: Replica) -> int:
-    from dryserve.deployment.sglang import _tier
-
-    return _tier(replica)[1 if replica.layout.tp < 4 else 2]
 
 
 def _stepped(steps: Iterable[tuple[int, int]], largest: int) -> tuple[int, ...]:
@@ -125,8 +116,14 @@ def _listed(given: Any) -> tuple[int, ...]:
 
 
 def _compilation(replica: Replica) -> dict[str, Any]:
-    config = replica.command.flags.get("compilation_config")
-    return config if isinstance(config, dict) else {}
+    command = replica.command
+    config = command.flags.get("compilation_config")
+    if not isinstance(config, dict):
+        return {}
+    if "max_cudagraph_capture_size" in command.flags and number(command.version) < (0, 11, 1):
+        # The release had no such flag, so the command was rewritten for a later one and spells out what differs.
+        return {key: value for key, value in config.items() if key in command.text}
+    return config
 
 
 def _vllm_fuses(replica: Replica) -> bool:
@@ -141,8 +138,7 @@ def _vllm_fuses(replica: Replica) -> bool:
 def _sglang_fuses(replica: Replica) -> bool:
     flags = replica.command.flags
     asked = flags.get("flashinfer_allreduce_fusion_backend") or flags.get("enable_flashinfer_allreduce_fusion")
-    usual = replica.model.has_experts and release(replica.command.version) >= (0, 5, 6)
-    return bool(asked or usual) and not flags.get("enforce_disable_flashinfer_allreduce_fusion")
+    return bool(asked or replica.model.has_experts) and not flags.get("enforce_disable_flashinfer_allreduce_fusion")
 
 
 def _can_fuse(replica: Replica, node: Node) -> bool:
