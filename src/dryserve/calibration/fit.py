@@ -23,20 +23,21 @@ from dryserve.scenario.schema import Scenario
 
 Vector = NDArray[np.float64]
 
-# Standard deviations of logarithms. A data sheet pins down memory and arithmetic, and nothing pins down the host.
+# Standard deviations of logarithms. They and the noise are set with scripts/calibration_score.py. That would score a
+# wider decode_attention better still, but the factor would then carry other errors over to longer contexts.
 SPREADS = {
-    "memory": 0.1,
-    "compute": 0.15,
-    "decode_attention": 0.25,
+    "memory": 0.07,
+    "compute": 0.25,
+    "decode_attention": 0.6,
     "prefill_attention": 0.25,
-    "kernel": 0.3,
-    "launch": 0.5,
-    "collectives": 0.3,
-    "host": 0.5,
-    "intake": 0.8,
+    "kernel": 0.25,
+    "launch": 0.25,
+    "collectives": 0.35,
+    "host": 0.4,
+    "intake": 0.2,
 }
-# How closely a run can be repeated at all. Throughput mostly says again what the other two say.
-NOISE: dict[Metric, float] = {"mean_ttft_ms": 0.04, "mean_tpot_ms": 0.01, "output_throughput": 0.08}
+# How closely the fit tries to repeat a run. Throughput mostly says again what the other two say.
+NOISE: dict[Metric, float] = {"mean_ttft_ms": 0.015, "mean_tpot_ms": 0.012, "output_throughput": 0.08}
 
 MOST_RUNS = 200
 _FACTORS = Scales.__struct_fields__
