@@ -19,7 +19,7 @@ from fit_cases import load_cases, priced, simulate
 from fit_constants import Space, solve
 
 ROOT = Path(__file__).resolve().parents[1]
-ROUNDS = 2
+ROUNDS = 3
 
 
 def fit(space, cases, effects, jacobian, errors, kept, passes):
@@ -70,13 +70,14 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         cases, space = load_cases(folder, Path(scratch)), Space()
         effects = np.zeros(space.spreads.shape[1])
-        for _ in range(ROUNDS):
+        for turn in range(ROUNDS):
             table = space.constants(effects)
             for case, cost in priced(cases, table):
-                case.adopt(case.probe(cost))
+                if turn == 0 or "sweep" not in case.record:  # only an overloaded run's weights change much
+                    case.adopt(case.probe(cost))
             jacobian = space.jacobian(cases, effects)
             errors = simulate(cases, table) - [case.measured for case in cases]
-            effects = fit(space, cases, effects, jacobian, errors, np.ones(len(cases)), passes=3)
+            effects = fit(space, cases, effects, jacobian, errors, np.ones(len(cases)), passes=1)
         finish(space, cases, effects, jacobian, folder)
 
 

@@ -17,13 +17,16 @@ SPREADS = {
     "generations": {
         "bandwidth": 0.025, "kv_bandwidth": 0.03, "expert_bandwidth": 0.04, "matmul": 0.05, "expert_matmul": 0.15,
         "attention": 0.08, "kernel_us": 0.12, "attention_us": 0.15, "routing_us": 0.25, "link_time": 0.15,
-        "wait_us": 0.5, "launch": 0.15, "unpack_rate": 0.12, "mixed_head_rows": 0.25,
+        "wait_us": 0.5, "launch": 0.15, "unpack_rate": 0.12, "mixed_head_rows": 0.2,
     },
-    "formats": {"bandwidth": 0.04, "matmul": 0.08, "expert_bandwidth": 0.04, "expert_matmul": 0.15, "routing": 0.25, "kernels": 0.15},
+    "formats": {
+        "bandwidth": 0.04, "matmul": 0.08, "expert_bandwidth": 0.03, "expert_matmul": 0.12, "routing_us": 0.4,
+        "kernels": 0.12,
+    },
     "kernels": {
-        "ridge": 0.1, "expert_ridge": 0.15, "expert_independence": 0.06, "block_kernels": 0.25, "latent_kernels": 0.5, "sampling_kernels": 0.5, "fused_kernels": 0.3,
-        "elementwise": 0.1, "logit_bytes": 0.4, "head_ns": 0.3, "latent_attention": 0.2, "expert_skew": 0.7,
-        "expert_padding": 0.4, "narrow_width": 0.4, "piece_us": 0.6,
+        "ridge": 0.1, "expert_ridge": 0.15, "expert_independence": 0.06, "block_kernels": 0.25, "latent_kernels": 0.5,
+        "sampling_kernels": 0.5, "fused_kernels": 0.3, "elementwise": 0.1, "logit_bytes": 0.4, "head_ns": 0.3,
+        "latent_attention": 0.2, "expert_skew": 0.7, "expert_padding": 0.4, "narrow_width": 0.4, "piece_us": 0.6,
     },
     "early": {"latent_serial": 0.8, "ring_latency": 0.5},
     "engines": {
@@ -34,7 +37,9 @@ SPREADS = {
 }  # fmt: skip
 AMD = ("cdna3", "cdna4")
 AMD_SPREAD = 3  # times as wide, as no kernel timings stand behind its priors
+PCIE_SPREAD = 0.4  # two tables of all-reduce times on this generation's cards differ by a factor of 2.4
 NOISE = np.array([0.03, 0.12])  # of TPOT and TTFT
+DOUBTFUL_TTFT = "aic_nvidia"  # this source gives neither its request counts nor its statistic
 STEP = 0.03
 MOST_BANDWIDTH = 0.96
 
@@ -59,6 +64,7 @@ class Space:
                 columns.append({(section, owner, name): common * spread for owner in owners})
                 if section == "generations":
                     columns.append({(section, owner, name): AMD_SPREAD * spread for owner in AMD})
+        columns.append({("generations", "blackwell-rtx", "link_time"): PCIE_SPREAD})
         self.paths = sorted({path for column in columns for path in column})
         self.spreads = np.array([[column.get(path, 0) for column in columns] for path in self.paths])
 
@@ -108,6 +114,7 @@ def weights(cases):
 def solve(cases, errors, jacobian, effects, kept=None, damping=0.0):
     """The most probable effects under heavy-tailed noise, if errors move linearly from those at `effects`."""
     counts = np.outer(weights(cases) * (1 if kept is None else kept), np.ones(2)) * ~np.isnan(errors[:, :2])
+    counts[[case.id.startswith(DOUBTFUL_TTFT) for case in cases], 1] /= 5
     scaled = np.nan_to_num(errors[:, :2] / NOISE).ravel()
     slopes = (jacobian[:, :2] / NOISE[:, None]).reshape(len(scaled), -1)
     # What a recorded run did is known request by request, so it is no outlier.

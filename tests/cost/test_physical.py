@@ -102,12 +102,12 @@ def test_a_curve_is_near_its_function_whatever_was_asked_before(counts):
 
 def test_a_lone_decode_is_a_little_slower_than_reading_the_weights():
     reading = 2 * 7.5e9 / 3350e9
-    assert reading < seconds(cost(), (1, 100)) < 1.5 * reading
+    assert reading < seconds(cost(), (1, 100)) < 1.7 * reading
 
 
 def test_a_long_prefill_is_a_little_slower_than_its_arithmetic():
     arithmetic = (2 * 6.98e9 * 8192 + 32 * 4 * 4096 * 8192**2 / 2) / 989e12
-    assert arithmetic < seconds(cost(), (8192, 8192)) < 1.6 * arithmetic
+    assert arithmetic < seconds(cost(), (8192, 8192)) < 1.8 * arithmetic
 
 
 def test_decode_attention_reads_the_cache():

@@ -22,6 +22,7 @@ class GenerationConstants(Struct, frozen=True):
     link_time: float  # a factor on the time that the bytes of a collective take, against a benchmark of it alone
     wait_us: float  # for the slowest rank to reach a collective, for each doubling of the ranks
     launch: float  # a factor on the host's time to launch its kernels
+    most_flops: float  # the share that no kernel exceeds; over 1 where cards boost past the data sheet's clock
     unpack_rate: float  # billions of weights that one SM widens to 16 bits in a second
     watts_per_tflop: float  # of the GPU on which the shares of FLOPs were measured
     query_rows: int  # a decode's query heads for one KV head are padded to this many
@@ -40,7 +41,7 @@ class FormatConstants(Struct, frozen=True):
     matmul: float
     expert_bandwidth: float
     expert_matmul: float
-    routing: float  # a factor on the generation's `routing_us`
+    routing_us: float  # more than the generation's
     kernels: float  # for each product, with the quantising of its input
     unpacks: bool = False  # whether the weights are widened, and multiplied in 16 bits
 

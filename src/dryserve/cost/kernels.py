@@ -7,7 +7,6 @@ from dryserve.catalog.model import Matrix, Model, Precision
 from dryserve.cost.constants import Constants, EarlyConstants, FormatConstants
 from dryserve.cost.scales import Scales
 
-_MOST_OF_PEAK = 0.95
 _POWER_EXPONENT = 0.4  # power grows with the clock and the square of the voltage, so about as the clock to the 2.5
 _TUNED = EarlyConstants(1, 1)
 _UNPACK_RIDGE = 6  # unpacking goes on while weights are read, so the slower sets the pace
@@ -49,9 +48,8 @@ class Kernels:
         self._bandwidth = sheet / scales.memory
         self.kv_bandwidth = sheet * reach.kv_bandwidth
         # Tensor cores at full rate draw more than most GPUs may, so the power limit sets their clock.
-        power = (gpu.watts / gpu.bf16_tflops / reach.watts_per_tflop) ** _POWER_EXPONENT if gpu.watts else 1
-        self._matmul_share = min(_MOST_OF_PEAK, reach.matmul * power)
-        self.attention_flops = gpu.tflops(activations.math) * 1e12 * reach.attention * self._matmul_share / reach.matmul
+        self._power = (gpu.watts / gpu.bf16_tflops / reach.watts_per_tflop) ** _POWER_EXPONENT if gpu.watts else 1
+        self.attention_flops = gpu.tflops(activations.math) * 1e12 * self._share(reach.attention)
 
     def overlap(self, memory: float, arithmetic: float) -> float:
         return _norm(memory, arithmetic, self.kinds.ridge)
@@ -60,7 +58,7 @@ class Kernels:
         return size / (self._bandwidth * self.kinds.elementwise)
 
     def format(self, precision: Precision) -> tuple[FormatConstants, float]:
-        """How the GPU multiplies such weights, and the FLOPs that a large 16-bit product would reach on those units."""
+        """How the GPU multiplies such weights, and the data sheet's FLOPs for those units."""
         gpu = self._gpu
         if precision.bits >= 16:
             name, peak = "16-bit", gpu.tflops(precision.math)
@@ -72,14 +70,15 @@ class Kernels:
             peak = gpu.tflops(precision.math)
         else:
             name, peak = "unpacked", gpu.bf16_tflops
-        return self._formats[name], peak * 1e12 * self._matmul_share / self._scales.compute
+        return self._formats[name], peak * 1e12 / self._scales.compute
 
     def matmul(self, matrix: Matrix, precision: Precision, tokens: float) -> float:
         kind, flops = self.format(precision)
         size = matrix.inputs * matrix.outputs
         memory = self._read(size, precision, kind, self.reach.bandwidth * kind.bandwidth)
         memory += tokens * (matrix.inputs + matrix.outputs) * self.value_bytes / self._bandwidth
-        return kind.kernels * self.floor + self.overlap(memory, 2 * tokens * size / (flops * kind.matmul))
+        flops *= self._share(self.reach.matmul * kind.matmul)
+        return kind.kernels * self.floor + self.overlap(memory, 2 * tokens * size / flops)
 
     def experts(self, up: Matrix, down: Matrix, precision: Precision, tokens: float, ep: int) -> float:
         """A layer's routed experts on the slowest of the `ep` ranks that they are spread over."""
@@ -87,13 +86,18 @@ class Kernels:
         touched, rows = self._busiest_rank(up, tokens, ep)
         size = up.inputs * up.outputs + down.inputs * down.outputs
         reading = self._read(touched * size, precision, kind, self.reach.expert_bandwidth * kind.expert_bandwidth)
-        flops *= self.reach.expert_matmul * kind.expert_matmul * down.inputs / (down.inputs + self.kinds.narrow_width)
+        flops *= self._share(self.reach.matmul * self.reach.expert_matmul * kind.expert_matmul)
+        flops *= down.inputs / (down.inputs + self.kinds.narrow_width)
         arithmetic = 2 * (rows + touched * self.kinds.expert_padding) * size / flops
         products = _norm(reading, arithmetic, self.kinds.expert_ridge)
         # Each row's activation is read and written, and its output is read again to be summed.
         copies = self.elementwise(rows * (up.outputs + down.inputs + down.outputs) * self.value_bytes)
-        floors = self.reach.routing_us * kind.routing * self.microsecond + 2 * kind.kernels * self.floor
+        floors = (self.reach.routing_us + kind.routing_us) * self.microsecond + 2 * kind.kernels * self.floor
         return floors + products + copies
+
+    def _share(self, measured: float) -> float:
+        """Of this GPU's FLOPs, for a kernel that reached `measured` on the one that stands for its generation."""
+        return min(self.reach.most_flops, measured * self._power)
 
     def _read(self, weights: float, precision: Precision, kind: FormatConstants, share: float) -> float:
         reading = weights * precision.bits / 8 / (self._bandwidth * share)

@@ -15,6 +15,7 @@ from dryserve.units import SECOND, US
 
 _SCAN_KERNELS = 6  # the convolution, the gates, the scan and the gated norm, with the copies between them
 _INDEXER_KERNELS = 8  # its norm, RoPE, quantising and cache write, the scores and the top-k
+_L2_SPEED = 2  # against memory; neighbouring queries of sparse attention pick many of the same keys
 _SCORE_BYTES = 8  # an indexer's 32-bit score is written, then read
 
 
@@ -64,6 +65,7 @@ class Roofline:
         self._kernels = kernels = Kernels(gpu, model, constants, scales, execution.early)
         self._tp = execution.attention_tp
         self._all = execution.attention_tp * execution.dp
+        self._shares_mlps = execution.mlp_tp > execution.attention_tp
         self._token_bytes = model.hidden * kernels.value_bytes
         self._collectives = {
             ranks: Collectives(node, ranks, kernels.age.ring_latency, kernels.reach.link_time)
@@ -79,8 +81,9 @@ class Roofline:
             if matrices:
                 total += group.count * (self._block(group, matrices, tokens) + self._mixing(group, tokens))
         for group, matrices in self._mlps:
-            if matrices and self._execution.mlp_tp == self._tp:
-                total += group.count * self._block(group, matrices, tokens)
+            if matrices:
+                own = 0 if self._shares_mlps else self._block(group, matrices, tokens)
+                total += group.count * (own + self._combining(group, tokens))
         # The hidden state and the residual pass from each pipeline stage to the next.
         passing = hand_off(self._node, self._all, self._execution.pp, 2 * tokens * self._token_bytes)
         return total + passing * self._scales.collectives
@@ -89,18 +92,10 @@ class Roofline:
         """What the data-parallel ranks do together, for the tokens of them all."""
         total = 0.0
         for group, matrices in self._mlps:
-            if not matrices:
-                continue
-            gathers = self._execution.mlp_tp > self._tp
-            time = self._block(group, matrices, tokens) if gathers else 0.0
+            if matrices and self._shares_mlps:
+                total += group.count * self._block(group, matrices, tokens)
             if isinstance(group.mlp, MoeMlp):
-                time += self._experts(group, tokens)
-                gathers = self._execution.dp > 1
-            if gathers:  # and then scatters the sums, which moves as much
-                time += 2 * self._gather(self._all, tokens * self._token_bytes)
-            else:
-                time += self._all_reduce(tokens / self._execution.dp)
-            total += group.count * time
+                total += group.count * self._experts(group, tokens)
         return total
 
     def requests(self, count: int) -> float:
@@ -136,7 +131,7 @@ class Roofline:
             serial_key += group.count * kernels.kinds.serial_ns * 1e-9 * unsplit
             prefill_key += group.count * (read + kind.context_flops(self._tp) / kernels.attention_flops)
             # Each query of sparse attention has keys of its own, so a prefill is a batch of decodes.
-            pair = self._decode_key(group, 0) if group.indexer else self._prefill_pair(group)
+            pair = self._decode_key(group, read / _L2_SPEED) if group.indexer else self._prefill_pair(group)
             prefill_pair += group.count * pair
             if not group.indexer:
                 prefill_token += group.count * pair * kernels.reach.ramp_keys
@@ -203,6 +198,12 @@ class Roofline:
         matrices = group.mlp.matrices(self._model.hidden, self._all // ep)
         up, down = (matrix for matrix in matrices if matrix.role == "experts")
         return self._kernels.experts(up, down, group.precisions["experts"], tokens, ep)
+
+    def _combining(self, group: LayerGroup, tokens: int) -> float:
+        """Data-parallel ranks gather an MLP's inputs and scatter its sums, at the pace of the one with most tokens."""
+        if self._shares_mlps or (self._execution.dp > 1 and isinstance(group.mlp, MoeMlp)):
+            return 2 * self._gather(self._all, tokens * self._execution.dp * self._token_bytes)
+        return self._all_reduce(tokens)
 
     def _all_reduce(self, tokens: float) -> float:
         if self._tp == 1:
