@@ -9,6 +9,7 @@ from dryserve import simulate
 from dryserve.calibration.profiling import modelled_seconds, profile_gpu
 from dryserve.calibration.sizes import Sizes
 from dryserve.cli.main import main
+from dryserve.cost.base import Batch
 from dryserve.cost.scales import Scales
 from dryserve.deployment.deploy import deploy
 from dryserve.errors import InputError
@@ -60,11 +61,11 @@ def test_a_stretched_profile_is_noted(write):
 
 def test_one_engines_host_is_not_the_others(write):
     sglang = SCENARIO | {"serve": "sglang serve --model-path Qwen/Qwen3-8B"}
-    assert any("only its GPU factors" in note for note in deployed(**sglang).notes)
-    ratio = (
-        simulate(sglang | {"profile": "old.json"}).summary["mean_tpot_ms"] / simulate(sglang).summary["mean_tpot_ms"]
-    )
-    assert 1.05 < ratio < 1.25
+    profiled, plain, batch = deployed(**sglang), deploy(load_scenario(sglang)), Batch(0)
+    batch.add(1, 100)
+    assert any("only its GPU factors" in note for note in profiled.notes)
+    assert profiled.cost.host_time(batch) == plain.cost.host_time(batch)
+    assert profiled.cost.gpu_time(batch)[0] / plain.cost.gpu_time(batch)[0] == pytest.approx(1.1, abs=0.02)
 
 
 @pytest.mark.parametrize(
