@@ -37,7 +37,7 @@ SPREADS = {
 }  # fmt: skip
 AMD = ("cdna3", "cdna4")
 AMD_SPREAD = 3  # times as wide, as no kernel timings stand behind its priors
-PCIE_SPREAD = 0.4  # two tables of all-reduce times on this generation's cards differ by a factor of 2.4
+PCIE_SPREAD = 0.25  # two tables of all-reduce times on this generation's cards differ by a factor of 2.4
 NOISE = np.array([0.03, 0.12])  # of TPOT and TTFT
 DOUBTFUL_TTFT = "aic_nvidia"  # this source gives neither its request counts nor its statistic
 STEP = 0.03

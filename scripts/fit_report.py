@@ -108,7 +108,8 @@ def tables(cases, fitted, by_gpu, by_model, rival_file):
     _line("group", "cases", "fitted", "GPU left out", "model left out", "AISimulate")
     _line(*["---"] * 6)
     for name, rows in groups.items():
-        _line(name, rows.sum(), *(medians(one.errors[rows]) for one in outcomes), medians(rival[rows]))
+        beside = "-" if rows is scored else medians(rival[rows]).replace("- / -", "-")
+        _line(name, rows.sum(), *(medians(one.errors[rows]) for one in outcomes), beside)
     print()
     _line(
         "left out", "cases", "median error", "inside the interval: TPOT / TTFT / throughput", "pairs ranked correctly"
@@ -118,7 +119,8 @@ def tables(cases, fitted, by_gpu, by_model, rival_file):
         inside = covered(cases, outcomes, left)
         folds = {label: scored & (left.labels == label) for label in sorted(set(left.labels[scored]))}
         for name, rows in (folds | {f"**each {title}, pooled**": scored}).items():
-            shares = " / ".join(f"{share:.0%}" for share in np.nanmean(inside[rows], axis=0))
+            columns = (column[~np.isnan(column)] for column in inside[rows].T)
+            shares = " / ".join(f"{column.mean():.0%}" if len(column) else "-" for column in columns)
             _line(name, rows.sum(), medians(left.errors[rows]), shares, ranked(cases, left.errors, rows))
 
 

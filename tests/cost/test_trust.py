@@ -38,6 +38,7 @@ def test_a_run_like_the_fitted_ones_has_their_width():
         ({"serve": "vllm serve Qwen3-Next-80B-A3B-Instruct -tp 4"}, "linear attention"),
         ({"engine_version": "0.33.0"}, "ran releases"),
         ({"serve": f"{SERVE} -pp 2"}, "pipeline"),
+        ({"serve": f"{SERVE} -tp 2", "node": {"link": "pcie"}}, "PCIe"),
         ({"serve": f"{SERVE} -tp 16"}, "spans nodes"),
         ({"serve": f"{SERVE} --cpu-offload-gb 4"}, "not modelled"),
         ({"workload": {"input_tokens": 100_000, "concurrency": 1}}, "contexts"),

@@ -7,7 +7,7 @@ from dryserve.catalog.model import Matrix, Model, Precision
 from dryserve.cost.constants import Constants, EarlyConstants, FormatConstants
 from dryserve.cost.scales import Scales
 
-_POWER_EXPONENT = 0.4  # power grows with the clock and the square of the voltage, so about as the clock to the 2.5
+_POWER_EXPONENT = 0.5  # the voltage rises with the clock, so power grows about as the clock's square
 _TUNED = EarlyConstants(1, 1)
 _UNPACK_RIDGE = 6  # unpacking goes on while weights are read, so the slower sets the pace
 
@@ -86,8 +86,8 @@ class Kernels:
         touched, rows = self._busiest_rank(up, tokens, ep)
         size = up.inputs * up.outputs + down.inputs * down.outputs
         reading = self._read(touched * size, precision, kind, self.reach.expert_bandwidth * kind.expert_bandwidth)
-        flops *= self._share(self.reach.matmul * self.reach.expert_matmul * kind.expert_matmul)
-        flops *= down.inputs / (down.inputs + self.kinds.narrow_width)
+        narrow = down.inputs / (down.inputs + self.kinds.narrow_width)
+        flops *= self._share(self.reach.matmul * self.reach.expert_matmul * kind.expert_matmul * narrow)
         arithmetic = 2 * (rows + touched * self.kinds.expert_padding) * size / flops
         products = _norm(reading, arithmetic, self.kinds.expert_ridge)
         # Each row's activation is read and written, and its output is read again to be summed.

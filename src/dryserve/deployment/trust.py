@@ -26,6 +26,7 @@ _CONTEXT_DOUBLING = 0.5
 _PREFIX_REUSE = 1.0
 _PIPELINE = 1.5
 _NODES = 2.5
+_PCIE = 2.0
 _FLAG = 0.8
 _MOST_FLAGS = 4
 # And factors on the widths of a GPU or a model that was left out of the fit.
@@ -143,6 +144,8 @@ def _new_setting(
         yield _times(record.fitted, _OTHER_RELEASE), f"The fitted benchmarks ran releases {oldest} to {newest}."
     if layout.pp > 1:
         yield _times(record.fitted, _PIPELINE), "No benchmark of pipeline parallelism was fitted."
+    if layout.tp > 1 and deployment.node.link.startswith("pcie") and not (evidence and evidence.runs):
+        yield _times(record.fitted, _PCIE), "Collectives over PCIe differ severalfold between machines."
     if layout.gpus > deployment.node.gpus and (layout.shares_experts or layout.tp * layout.pp > deployment.node.gpus):
         yield _times(record.fitted, _NODES), "A replica spans nodes, and every fitted benchmark ran on one."
     if flags := summary.get("unmodelled_flags"):
