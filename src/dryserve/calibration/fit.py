@@ -28,7 +28,7 @@ Vector = NDArray[np.float64]
 SPREADS = {
     "memory": 0.07,
     "compute": 0.25,
-    "decode_attention": 0.6,
+    "decode_attention": 0.35,
     "prefill_attention": 0.25,
     "kernel": 0.25,
     "launch": 0.25,
