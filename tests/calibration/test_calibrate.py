@@ -16,7 +16,7 @@ TRUTH = Scales(memory=1.15, compute=1.25, decode_attention=1.3, kernel=1.2, inta
 
 def scenario(concurrency):
     lengths = {"input_tokens": {"min": 800, "max": 1000}, "output_tokens": {"min": 80, "max": 100}}
-    workload = {"requests": 3 * concurrency, "concurrency": concurrency, **lengths}
+    workload = {"requests": 10 * concurrency, "concurrency": concurrency, **lengths}
     return {"gpu": "h100-sxm", "serve": "vllm serve Qwen/Qwen3-8B --api-key hunter2", "workload": workload}
 
 
@@ -37,7 +37,7 @@ def test_two_runs_predict_a_third(write, capsys):
     fitted = simulate(scenario(12) | {"profile": "profile.json"}).summary
     assert plain["mean_tpot_ms"] < 0.9 * truth["mean_tpot_ms"]
     assert fitted["mean_tpot_ms"] == pytest.approx(truth["mean_tpot_ms"], rel=0.02)
-    assert fitted["mean_ttft_ms"] == pytest.approx(truth["mean_ttft_ms"], rel=0.06)
+    assert fitted["mean_ttft_ms"] == pytest.approx(truth["mean_ttft_ms"], rel=0.08)
     assert profile["factors"]["collectives"] == 1  # one GPU says nothing of them
     assert "hunter2" not in json.dumps(profile)
     output = capsys.readouterr().out

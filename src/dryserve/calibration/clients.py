@@ -125,7 +125,8 @@ def _lengths(result: ClientResult, own: WorkloadSpec | None, notes: list[str]) -
     if result.dataset_name in _RANDOM_DATASETS and ratio is not None and all(longest):
         lengths = [Spread(min=max(int(most * ratio), 1), max=most) for most in longest if most]
     else:
-        lengths = [_around(prompt, own and own.input_tokens), _around(answer, own and own.output_tokens)]
+        shapes = (own.input_tokens, own.output_tokens) if own else (None, None)
+        lengths = [_around(prompt, shapes[0]), _around(answer, shapes[1])]
         if own is None and not answer.is_integer():
             notes.append(
                 "Lengths varied, but the file has only their means. Save the run with its details, "

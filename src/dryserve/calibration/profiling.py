@@ -92,7 +92,7 @@ def modelled_seconds(gpu: GpuKey, factor: str) -> float:
         scenario = load_scenario({"gpu": gpu, "serve": ["vllm", "serve", folder], "kv_tokens": 1 << 20})
         nudged = Scales(**{factor: 1 + _NUDGE})
         slow, usual = (deploy(scenario, each).cost.gpu_time(batch)[0] for each in (nudged, Scales()))
-    return max(slow - usual, 1) / _NUDGE / SECOND
+    return max(int(slow - usual), 1) / _NUDGE / SECOND
 
 
 def _identify(device: str, named: GpuKey | None) -> GpuKey:

@@ -31,7 +31,7 @@ def server_keys(info: dict[str, Any]) -> dict[str, Any]:
 
 def _words(command: str) -> list[str]:
     """The server joined its arguments with blanks and no quotes, so a JSON value runs to the next flag."""
-    words = []
+    words: list[str] = []
     for part in re.split(r" (?=--[a-z])", command):
         is_json = re.match(r"\S+?[ =][{\[]", part)
         words += re.split("[ =]", part, maxsplit=1) if is_json else part.split()

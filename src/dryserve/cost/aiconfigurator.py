@@ -34,10 +34,10 @@ class AiconfiguratorCost(MeasuredCost):
             return float(self._handle.predict_decode_latency(decodes, _before(decodes, context), _ONE_STEP))
 
     def prefill_ms(self, batch: Batch) -> float:
-        tokens, decodes = batch.prefill_tokens, batch.decodes
-        new = round(tokens / batch.prefills)
+        tokens, decodes = int(batch.prefill_tokens), int(batch.decodes)
+        new = round(tokens / int(batch.prefills))
         # The prefix that gives as many pairs of query and key: uneven prefills attend more than their mean does.
-        cached = max(0, round(batch.prefill_pairs / tokens - (new + 1) / 2))
+        cached = max(0, round(int(batch.prefill_pairs) / tokens - (new + 1) / 2))
         parts = self._handle.mixed_step_breakdown
         with refusals():
             time = self._handle.predict_prefill_latency(batch.prefills, new + cached, cached)

@@ -46,7 +46,7 @@ class ReplayCost(MeasuredCost):
         distances = ((self._places - _places(np.array([shape]))) ** 2).sum(axis=1)
         nearest = np.argsort(distances, kind="stable")[:_NEIGHBOURS]
         ratio = np.average(self._ratios[nearest], weights=1 / (distances[nearest] + 1e-6))
-        return float(ratio) * self.physical.gpu_time(batch)[0] / MS
+        return float(ratio) * self._modelled_ms(batch)
 
     def _corrections(self) -> tuple[np.ndarray, np.ndarray]:
         """For each cell's mean row: where it lies, and its measured time over the physical model's."""
@@ -54,8 +54,11 @@ class ReplayCost(MeasuredCost):
         cells = np.unique(np.round(_places(rows[:, :-1]) / _CELL), axis=0, return_inverse=True)[1].ravel()
         means = np.column_stack([np.bincount(cells, column) / np.bincount(cells) for column in rows.T])
         shapes = means[:, :-1].round().astype(int)
-        modelled = [self.physical.gpu_time(self._even_batch(Shape(*shape)))[0] / MS for shape in shapes.tolist()]
+        modelled = [self._modelled_ms(self._even_batch(Shape(*shape))) for shape in shapes.tolist()]
         return _places(shapes), means[:, -1] / modelled
+
+    def _modelled_ms(self, batch: Batch) -> float:
+        return int(self.physical.gpu_time(batch)[0]) / MS
 
     def _even_batch(self, shape: Shape) -> Batch:
         """Requests of like size that have these totals."""
