@@ -99,7 +99,13 @@ class _Search:
         ]
 
     def solve(self) -> tuple[Scales, list[dict[str, Any]]]:
-        logs, summaries = np.zeros(len(_FACTORS)), self.before
+        logs, summaries = self._descend(np.zeros(len(_FACTORS)), self.before)
+        # The schedule differs after a long way, and with it the slopes.
+        if np.abs(logs).max() > _PROBE and np.abs(self._residuals(summaries)).max() > 1:
+            logs, summaries = self._descend(logs, summaries)
+        return _scales(logs), summaries
+
+    def _descend(self, logs: Vector, summaries: list[dict[str, Any]]) -> tuple[Vector, list[dict[str, Any]]]:
         residuals = self._residuals(summaries)
         slopes = self._slopes(logs, residuals)
         reach = _LONGEST_STEP
@@ -117,12 +123,12 @@ class _Search:
                 logs, summaries, residuals = logs + step, tried, found
             else:
                 reach = np.abs(step).max() / 2
-        return _scales(logs), summaries
+        return logs, summaries
 
     def _simulate(self, logs: Vector) -> list[dict[str, Any]]:
         self._tries += 1
         if self._progress:
-            self._progress(self._tries / (1 + len(_FACTORS) + _ROUNDS))
+            self._progress(self._tries / (1 + 2 * (len(_FACTORS) + _ROUNDS)))
         return [predict(run, _scales(logs)) for run in self._runs]
 
     def _residuals(self, summaries: list[dict[str, Any]]) -> Vector:
