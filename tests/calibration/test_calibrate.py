@@ -1,5 +1,6 @@
 import json
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -31,13 +32,16 @@ def calibrated(file, *words):
     return json.loads(Path("profile.json").read_text())
 
 
-def test_two_runs_predict_a_third(write, capsys):
+def test_two_runs_predict_the_other_loads(write, capsys):
     profile = calibrated(write("runs.jsonl", case(4), case(32)))
-    truth, plain = case(12)["measured"], simulate(scenario(12)).summary
-    fitted = simulate(scenario(12) | {"profile": "profile.json"}).summary
-    assert plain["mean_tpot_ms"] < 0.9 * truth["mean_tpot_ms"]
-    assert fitted["mean_tpot_ms"] == pytest.approx(truth["mean_tpot_ms"], rel=0.02)
-    assert fitted["mean_ttft_ms"] == pytest.approx(truth["mean_ttft_ms"], rel=0.08)
+    others = [case(concurrency) for concurrency in (2, 8, 12, 16, 24)]
+
+    def errors(key, **keys):
+        return [abs(simulate(other["scenario"] | keys).summary[key] / other["measured"][key] - 1) for other in others]
+
+    assert min(errors("mean_tpot_ms")) > 0.1 and max(errors("mean_tpot_ms", profile="profile.json")) < 0.025
+    # A single TTFT jumps by several percent with the steps into which prompts happen to fall.
+    assert median(errors("mean_ttft_ms")) > 0.12 and median(errors("mean_ttft_ms", profile="profile.json")) < 0.06
     assert profile["factors"]["collectives"] == 1  # one GPU says nothing of them
     assert "hunter2" not in json.dumps(profile)
     output = capsys.readouterr().out
