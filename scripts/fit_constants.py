@@ -37,6 +37,7 @@ SPREADS = {
 }  # fmt: skip
 AMD = ("cdna3", "cdna4")
 AMD_SPREAD = 3  # times as wide, as no kernel timings stand behind its priors
+WIDEST = 0.5
 PCIE_SPREAD = 0.25  # two tables of all-reduce times on this generation's cards differ by a factor of 2.4
 NOISE = np.array([0.03, 0.12])  # of TPOT and TTFT
 DOUBTFUL_TTFT = "aic_nvidia"  # this source gives neither its request counts nor its statistic
@@ -63,7 +64,7 @@ class Space:
                 columns += [{(section, owner, name): own * spread} for owner in owners]
                 columns.append({(section, owner, name): common * spread for owner in owners})
                 if section == "generations":
-                    columns.append({(section, owner, name): AMD_SPREAD * spread for owner in AMD})
+                    columns.append({(section, owner, name): min(AMD_SPREAD * spread, WIDEST) for owner in AMD})
         columns.append({("generations", "blackwell-rtx", "link_time"): PCIE_SPREAD})
         self.paths = sorted({path for column in columns for path in column})
         self.spreads = np.array([[column.get(path, 0) for column in columns] for path in self.paths])
