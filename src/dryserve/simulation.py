@@ -86,8 +86,8 @@ def run(
         serve(workload, engines, RoundRobin(scenario.replicas), pulse)
         summary = summarise(results, _targets(scenario.slo), workload.knows_prefixes)
     summary |= _setup(scenario, deployment)
-    # The scenario's own step times are not a prediction.
-    summary["error_bars"] = None if scenario.step_time else error_bars(deployment, summary, deployment.evidence)
+    physical = scenario.step_time is None and scenario.predictor == "physical"  # the only one whose errors are known
+    summary["error_bars"] = error_bars(deployment, summary, deployment.evidence) if physical else None
     summary["notes"] += workload.notes
     if results.cut_short:
         summary["notes"].append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")
