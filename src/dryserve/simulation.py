@@ -105,7 +105,7 @@ def _setup(scenario: Scenario, deployment: Deployment) -> dict[str, Any]:
     return {
         "kv_tokens": deployment.kv_tokens,
         "gpus": deployment.gpus * scenario.replicas,
-        "unmodelled_flags": command.unmodelled + deployment.unmodelled,
+        "unmodelled_flags": command.unmodelled,
         "replicas": scenario.replicas,
         "scheduler": scenario.scheduler,
         "engine": command.engine,

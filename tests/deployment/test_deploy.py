@@ -102,11 +102,6 @@ def test_flags_reach_the_scheduler(engine, flag, value):
     assert getattr(start(engine, **{flag: value}).settings, flag) == value != getattr(start(engine).settings, flag)
 
 
-def test_the_interactivity_mode_is_reported():
-    assert vllm(performance_mode="interactivity").unmodelled == ["--performance-mode"]
-    assert vllm(performance_mode="throughput").unmodelled == []
-
-
 def test_vllm_pool_overrides():
     assert vllm(kv_cache_memory_bytes=54 * GIB).settings.num_gpu_blocks == 27648
     deployment = vllm(num_gpu_blocks_override=1100, max_model_len=16000, kv_cache_memory_bytes=GIB)

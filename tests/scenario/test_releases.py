@@ -14,6 +14,7 @@ def test_old_defaults_are_flags_that_nobody_gave():
     command = parse_command("docker run vllm/vllm-openai:v0.10.2 --model m")
     assert command.flags == {
         "async_scheduling": False,
+        "compilation_config": {"cudagraph_mode": "PIECEWISE", "pass_config": {"fuse_allreduce_rms": False}},
         "gpu_memory_utilization": 0.9,
     }
     assert (command.text, command.unmodelled) == ("vllm serve m", [])

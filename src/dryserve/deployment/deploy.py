@@ -15,7 +15,6 @@ from dryserve.deployment.model import load_model
 from dryserve.deployment.replica import Replica, typical_tokens
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.scenario.command import Command
 from dryserve.scenario.schema import Scenario, StepTable, StepTime
 from dryserve.units import US
 
@@ -31,7 +30,6 @@ class Deployment(Struct, frozen=True, kw_only=True):
     lockstep: bool  # whether its data-parallel ranks take every step together
     gpus: int  # of one replica
     kv_tokens: int  # as the engine's log prints it
-    unmodelled: list[str]  # beyond those of the command
     notes: list[str]
     facts: dict[str, Any]  # JSON-ready, for every result
     evidence: "Evidence | None" = None  # what its profile rests on
@@ -68,7 +66,6 @@ def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
         lockstep=lockstep,
         gpus=replica.layout.gpus,
         kv_tokens=kv_tokens,
-        unmodelled=_unmodelled(command),
         notes=replica.notes + _limits(replica, node),
         facts={"gpu": gpu.name, "node": structs.asdict(node), "model": _model_facts(model)},
         evidence=evidence,
@@ -83,11 +80,6 @@ def _other_predictor(scenario: Scenario, replica: Replica, physical: Cost, locks
     if isinstance(scenario.predictor, StepTable):
         return replay_cost(scenario.predictor.steps, replica, physical)
     return aiconfigurator_cost(replica, physical, lockstep)
-
-
-def _unmodelled(command: Command) -> list[str]:
-    # This mode changes only the sizes of CUDA graphs.
-    return ["--performance-mode"] if command.flags.get("performance_mode") == "interactivity" else []
 
 
 def _linear_cost(time: StepTime) -> LinearCost:
