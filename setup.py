@@ -11,6 +11,7 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 HOT = [
     "cache/*.py",
     "cluster/*.py",
+    "cluster/routers/*.py",
     "cost/base.py",
     "cost/linear.py",
     "cost/physical.py",
@@ -19,6 +20,8 @@ HOT = [
     "engines/sglang/*.py",
     "engines/vllm/*.py",
     "metrics/*.py",
+    "network/base.py",
+    "network/ports.py",
     "units.py",
     "workload/cells.py",
     "workload/draws.py",

@@ -26,7 +26,7 @@ class Stopwatch(Listener):
         self.ends = 0
         self.readings: list[tuple[float, float]] = []
 
-    def ended(self, request, now) -> None:
+    def ended(self, outcome, status, now) -> None:
         self.ends += 1
         if self.ends in (1, REQUESTS):
             replica = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split()[-1]

@@ -43,14 +43,15 @@ class Rig(Listener):
         if getattr(settings, "pipeline_parallel_size", 1) > 1:
             self.engine = PipelinedVllm(0, self.results, cost, settings)
         elif getattr(settings, "pp_size", 1) > 1:
-            self.engine = PipelinedSglang(0, self.results, cost, settings, ignore_eos, 0)
+            self.engine = PipelinedSglang(0, self.results, cost, settings, 0)
         elif isinstance(settings, VllmSettings):
             self.engine = VllmEngine(0, self.results, cost, settings, spans)
         else:
-            self.engine = SglangEngine(0, self.results, cost, settings, ignore_eos, 0, spans)
+            self.engine = SglangEngine(0, self.results, cost, settings, 0, spans)
         self.engine.listen(self)
         for index, (*fields, more) in enumerate(calls):
             request = Request(index, *fields)
+            request.ignore_eos = ignore_eos
             for name, value in more.items():
                 setattr(request, name, value)
             self.engine.advance(request.arrival_ns * NS)
@@ -61,8 +62,8 @@ class Rig(Listener):
     def step(self, replica, rank, start, end, rows):
         self.steps.append((start, end, rows))
 
-    def ended(self, request, now):
-        self.ends.append((request.index, now))
+    def ended(self, outcome, status, now):
+        self.ends.append((outcome.request.index, now))
 
     def column(self, name):
         return [row[name] for row in self.rows]

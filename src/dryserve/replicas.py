@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 from dryserve.deployment.deploy import Deployment
 from dryserve.engines.base import Engine
 from dryserve.engines.data_parallel import DataParallel, Lockstep
+from dryserve.engines.fast import FastEngine
 from dryserve.engines.server import Server
+from dryserve.engines.sglang.decoder import SglangDecoder
 from dryserve.engines.sglang.door import SglangDoor
 from dryserve.engines.sglang.pipelined import PipelinedSglang
 from dryserve.engines.sglang.scheduler import SglangEngine
+from dryserve.engines.vllm.decoder import VllmDecoder
 from dryserve.engines.vllm.door import VllmDoor
 from dryserve.engines.vllm.pipelined import PipelinedVllm
 from dryserve.engines.vllm.scheduler import VllmEngine
@@ -24,33 +27,36 @@ if TYPE_CHECKING:
 
 _MOST_REAL_SCHEDULERS = 64
 
+WHOLE, PREFILL, DECODE = range(3)  # what a replica does
+
 Schedulers = Callable[[int, int], Server]  # from a replica's number and a seed
 
 
-def build_replicas(scenario: Scenario, deployment: Deployment, scheduler: Schedulers) -> list[Engine]:
+def start_replica(replica: int, deployment: Deployment, scheduler: Schedulers, seed: int) -> Engine:
     layout = deployment.replica.layout
-    by_load = scenario.serve.engine == "vllm"
-    replicas: list[Engine] = []
-    for replica in range(scenario.replicas):
-        ranks = [scheduler(replica, scenario.seed << 32 | replica << 12 | rank) for rank in range(layout.schedulers)]
-        if deployment.lockstep:
-            replicas.append(Lockstep(ranks, by_load, deployment.cost, layout.pp))
-        else:
-            replicas.append(DataParallel(ranks, by_load) if len(ranks) > 1 else ranks[0])
-    return replicas
+    by_load = deployment.replica.command.engine == "vllm"
+    ranks = [scheduler(replica, seed << 32 | replica << 12 | rank) for rank in range(layout.schedulers)]
+    if deployment.lockstep:
+        return Lockstep(ranks, by_load, deployment.cost, layout.pp)
+    return DataParallel(ranks, by_load) if len(ranks) > 1 else ranks[0]
 
 
-def fast_schedulers(deployment: Deployment, results: Results, ignore_eos: bool, spans: bool) -> Schedulers:
+def fast_schedulers(deployment: Deployment, results: Results, role: int, spans: bool) -> Schedulers:
     settings, cost, pipelined = deployment.settings, deployment.cost, deployment.replica.layout.pp > 1
 
     def build(replica: int, seed: int) -> Server:
+        engine: FastEngine
         if isinstance(settings, VllmSettings):
             if pipelined:
-                return PipelinedVllm(replica, results, cost, settings)
-            return VllmEngine(replica, results, cost, settings, spans)
-        if pipelined:
-            return PipelinedSglang(replica, results, cost, settings, ignore_eos, seed)
-        return SglangEngine(replica, results, cost, settings, ignore_eos, seed, spans)
+                engine = PipelinedVllm(replica, results, cost, settings)
+            else:
+                engine = (VllmDecoder if role == DECODE else VllmEngine)(replica, results, cost, settings, spans)
+        elif pipelined:
+            engine = PipelinedSglang(replica, results, cost, settings, seed)
+        else:
+            engine = (SglangDecoder if role == DECODE else SglangEngine)(replica, results, cost, settings, seed, spans)
+        engine.hands_over = role == PREFILL
+        return engine
 
     return build
 
@@ -59,7 +65,6 @@ def real_schedulers(
     scenario: Scenario,
     deployment: Deployment,
     results: Results,
-    ignore_eos: bool,
     launcher: "Launcher | None",
     stack: ExitStack,
 ) -> Schedulers:
@@ -77,7 +82,7 @@ def real_schedulers(
     door = VllmDoor(settings) if isinstance(settings, VllmSettings) else SglangDoor(settings)
 
     def build(replica: int, seed: int) -> Server:
-        setup = real_setup(deployment, ignore_eos, seed, started.folder)
+        setup = real_setup(deployment, seed, started.folder)
         engine = RealEngine(replica, results, deployment.cost, door, started, setup)
         stack.callback(engine.close)
         return engine

@@ -6,20 +6,22 @@ from contextlib import ExitStack
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from dryserve.cluster.loop import serve
-from dryserve.cluster.routers import RoundRobin
+from dryserve.cluster.changes import run_to_the_end
+from dryserve.cluster.clients import Clients
 from dryserve.deployment.deploy import Deployment, deploy
 from dryserve.deployment.trust import error_bars
-from dryserve.engines.base import Listener
+from dryserve.engines.base import Engine, Listener
 from dryserve.errors import InputError
+from dryserve.fleet import Fleet
 from dryserve.metrics.results import Results
 from dryserve.metrics.rows import request_rows
 from dryserve.metrics.summary import Targets, summarise
-from dryserve.replicas import build_replicas, fast_schedulers, real_schedulers
+from dryserve.replicas import PREFILL, fast_schedulers, real_schedulers, start_replica
 from dryserve.runtime import hot_section
 from dryserve.scenario.load import load_scenario
 from dryserve.scenario.schema import Scenario, Slo
-from dryserve.workload.open import open_workload
+from dryserve.workload.open import open_traffic
+from dryserve.workload.request import Traffic
 
 if TYPE_CHECKING:
     from dryserve.engines.real.launcher import Launcher
@@ -40,13 +42,16 @@ class Result:
 
 
 def simulate(
-    scenario: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+    scenario: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    router: object = None,
 ) -> Result:
     """Simulate a scenario, given as a YAML file or a dict. Bad input raises InputError.
 
     The keys of `overrides` are dotted, as for `--set`: `replicas`, `workload.rate`, `serve.max-num-seqs`.
+    A `router` of your own takes the place of the scenario's.
     """
-    return run(load_scenario(scenario, overrides))
+    return run(load_scenario(scenario, overrides), router=router)
 
 
 def run(
@@ -56,6 +61,7 @@ def run(
     spans: bool = True,
     launcher: "Launcher | None" = None,
     deployment: Deployment | None = None,
+    router: object = None,
 ) -> Result:
     """`progress` hears now and then what share is done. Without `spans`, every step is taken by itself.
 
@@ -66,32 +72,51 @@ def run(
         raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
     deployment = deployment or deploy(scenario)
     with ExitStack() as stack, hot_section():
-        workload = open_workload(scenario.workload, scenario.seed)
+        traffic = open_traffic(scenario.workload, scenario.seed)
 
         def pulse() -> None:
             if progress is not None:
-                taken = results.size + sum(engine.load() for engine in engines)
-                progress(workload.progress() * int(results.size) / max(int(taken), 1))
+                taken = sum(workload.progress() for workload in traffic.workloads) / len(traffic.workloads)
+                progress(taken * int(results.size) / max(int(clients.sent), 1))
 
-        real = scenario.scheduler == "real"
-        results = Results(pulse, 1 if real else 4096)
-        if real:
-            schedulers = real_schedulers(scenario, deployment, results, workload.ignore_eos, launcher, stack)
-        else:
-            schedulers = fast_schedulers(deployment, results, workload.ignore_eos, spans)
-        engines = build_replicas(scenario, deployment, schedulers)
-        if listener is not None:
-            for engine in engines:
-                engine.listen(listener)
-        serve(workload, engines, RoundRobin(scenario.replicas), pulse)
-        summary = summarise(results, _targets(scenario.slo), workload.knows_prefixes)
-    summary |= _setup(scenario, deployment)
+        def starter(side: Deployment, sink: Results, role: int) -> Callable[[int], Engine]:
+            if scenario.scheduler == "real":
+                schedulers = real_schedulers(scenario, side, sink, launcher, stack)
+            else:
+                schedulers = fast_schedulers(side, sink, role, spans)
+
+            def start(number: int) -> Engine:
+                engine = start_replica(number, side, schedulers, scenario.seed)
+                if listener is not None and role != PREFILL:
+                    engine.listen(listener)
+                return engine
+
+            return start
+
+        results = Results(pulse, 1 if scenario.scheduler == "real" else 4096)
+        results.classes = [one.name for one in traffic.classes]
+        fleet = Fleet(scenario, deployment, results, starter, router)
+        clients = Clients(traffic, fleet.service, fleet.clock, results, pulse)
+        run_to_the_end(fleet.clock, fleet.service, results)
+        summary = _figures(results, traffic, scenario.slo)
+    summary |= _setup(scenario, deployment, fleet)
     physical = scenario.step_time is None and scenario.predictor == "physical"  # the only one whose errors are known
     summary["error_bars"] = error_bars(deployment, summary, deployment.evidence) if physical else None
-    summary["notes"] += workload.notes
+    summary["notes"] += dict.fromkeys(note for workload in traffic.workloads for note in workload.notes)
     if results.cut_short:
         summary["notes"].append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")
     return Result(summary, results)
+
+
+def _figures(results: Results, traffic: Traffic, slo: Slo | None) -> dict[str, Any]:
+    targets = [_targets(slo if one.slo is None else Slo(**one.slo)) for one in traffic.classes] or [_targets(slo)]
+    knows_prefixes = any(workload.knows_prefixes for workload in traffic.workloads)
+    summary = summarise(results, targets, knows_prefixes)
+    summary["retries"] = results.retries
+    summary["classes"] = {
+        one.name: summarise(results, targets, knows_prefixes, group) for group, one in enumerate(traffic.classes)
+    }
+    return summary
 
 
 def _targets(slo: Slo | None) -> Targets | None:
@@ -100,17 +125,29 @@ def _targets(slo: Slo | None) -> Targets | None:
     return Targets(*(inf if limit is None else float(limit) for limit in (slo.ttft_ms, slo.tpot_ms, slo.e2e_ms)))
 
 
-def _setup(scenario: Scenario, deployment: Deployment) -> dict[str, Any]:
+def _setup(scenario: Scenario, deployment: Deployment, fleet: Fleet) -> dict[str, Any]:
     command = scenario.serve
+    sides = [deployment] if fleet.prefill is None else [deployment, fleet.prefill]
+    prefill = None
+    if scenario.prefill is not None:
+        prefill = {"replicas": scenario.prefill.replicas, **_side(sides[1])}
     return {
-        "kv_tokens": deployment.kv_tokens,
-        "gpus": deployment.gpus * scenario.replicas,
-        "unmodelled_flags": command.unmodelled,
+        **_side(deployment),
+        "gpus": fleet.gpus,
+        "unmodelled_flags": list(dict.fromkeys(flag for side in sides for flag in side.replica.command.unmodelled)),
         "replicas": scenario.replicas,
+        "prefill": prefill,
         "scheduler": scenario.scheduler,
         "engine": command.engine,
         "engine_version": command.version,
-        "serve": command.text,
+        "notes": list(dict.fromkeys(note for side in sides for note in side.notes)),
+    }
+
+
+def _side(deployment: Deployment) -> dict[str, Any]:
+    return {
+        "kv_tokens": deployment.kv_tokens,
+        "gpus_per_replica": deployment.gpus,
+        "serve": deployment.replica.command.text,
         **deployment.facts,
-        "notes": list(deployment.notes),
     }

@@ -168,7 +168,7 @@ def test_input_is_read_after_a_prefill_and_then_every_so_many_decodes(interval, 
 @pytest.mark.parametrize(("interval", "longest_ms"), [(1, 2), (4, 1.25)])
 def test_tokens_streamed_together_share_a_stall(interval, longest_ms):
     rig = Rig(plain(stream_interval=interval), [call(0, 5, 9), call(2, 5, 1)])
-    assert summarise(rig.results, None, False)["p99_itl_ms"] == pytest.approx(longest_ms, abs=0.1)
+    assert summarise(rig.results, [None], False)["p99_itl_ms"] == pytest.approx(longest_ms, abs=0.1)
 
 
 @pytest.mark.parametrize(

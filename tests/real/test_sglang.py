@@ -78,7 +78,7 @@ def test_a_request_that_an_empty_pool_cannot_admit_does_not_block_the_queue(laun
 def test_flags_that_sglang_refuses_give_its_reason(launcher, tmp_path):
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    setup = Setup(str(tmp_path), {"chunked_prefill_size": 50}, "H100", 81_000, 10, 16, False, 0)
+    setup = Setup(str(tmp_path), {"chunked_prefill_size": 50}, "H100", 81_000, 10, 16, 0)
     with launcher("sglang").start_replica(setup) as connection:
         message = messages.decode(connection.recv_bytes(), type=Failure).message
     assert message.startswith("SGLang refuses these flags: chunked_prefill_size must be divisible by page_size")

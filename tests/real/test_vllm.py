@@ -40,7 +40,7 @@ def scenario(flags="", gpu="h100-sxm", **workload):
 def converse(launcher, flags, messages):
     """Send these at time 0, bypassing dryserve's own checks. Returns the replica's messages; steps take 1 ps."""
     plain = scenario("--max-model-len 64", requests=1, input_tokens=1, output_tokens=1)
-    setup = real_setup(plain, deploy(plain), True, 0, launcher.folder)
+    setup = real_setup(deploy(plain), 0, launcher.folder)
     heard = []
     with launcher.start_replica(structs.replace(setup, flags=flags)) as connection:
         while True:

@@ -32,10 +32,8 @@ class RadixCache:
         end = self.floor(tokens)
         self._clock += 2  # the tick between is for the half that a split leaves off the path
         node = self.root
-        depth: i64 = 0
-        while node.end < end and node.children is not None:
-            depth = _depth_at(runs, depth, node.end + self.page_size - 1)
-            child = node.children.get(runs[depth])
+        while node.end < end:
+            child = self._child(node, runs)
             if child is None:
                 break
             shared = min(end, _shared(runs, child))
@@ -44,6 +42,20 @@ class RadixCache:
             node = child
             self._touch(node, self._clock)
         return node
+
+    def peek(self, runs: list[Run], tokens: i64) -> i64:
+        """How much `match` would find, without changing anything."""
+        end = self.floor(tokens)
+        node = self.root
+        while node.end < end:
+            child = self._child(node, runs)
+            if child is None:
+                break
+            shared = min(end, _shared(runs, child))
+            if shared < child.end:
+                return self.floor(shared)
+            node = child
+        return node.end
 
     def insert(self, runs: list[Run], tokens: i64, held: Node) -> Node:
         """Cache the first `tokens` of a request that has locked `held` and owns the rest. It gets the new lock."""
@@ -85,6 +97,13 @@ class RadixCache:
                 return False
             self._evict(self._leaves.heap[0])
         return True
+
+    def _child(self, node: Node, runs: list[Run]) -> Node | None:
+        """The one that has the text's next page."""
+        if node.children is None:
+            return None
+        known = node.text.depth if node is not self.root else 0
+        return node.children.get(runs[_depth_at(runs, known, node.end + self.page_size - 1)])
 
     def _evict(self, leaf: Node) -> None:
         self._leaves.remove(leaf)

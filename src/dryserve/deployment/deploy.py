@@ -13,9 +13,10 @@ from dryserve.deployment import sglang, vllm
 from dryserve.deployment.cost import replica_cost
 from dryserve.deployment.model import load_model
 from dryserve.deployment.replica import Replica, typical_tokens
+from dryserve.deployment.tiers import tier_links
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.scenario.schema import Scenario, StepTable, StepTime
+from dryserve.scenario.schema import Scenario, StepTable, StepTime, Tiers
 from dryserve.units import US
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     replica: Replica
     node: Node
     lockstep: bool  # whether its data-parallel ranks take every step together
+    shares_storage: bool  # whether replicas share a storage tier
     gpus: int  # of one replica
     kv_tokens: int  # as the engine's log prints it
     notes: list[str]
@@ -46,6 +48,7 @@ def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
     replica = Replica(command, model, gpu, engine.layout(command), scenario.kv_tokens, notes=[], typical_tokens=typical)
     replica.check()
     settings, kv_tokens = engine.start(replica)
+    settings = engine.with_tiers(settings, replica, tier_links(scenario, replica, node))
     lockstep = replica.layout.shares_experts and (command.engine == "sglang" or model.has_experts)
     evidence = None
     if scenario.profile is not None and scales is None:
@@ -64,6 +67,8 @@ def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
         replica=replica,
         node=node,
         lockstep=lockstep,
+        shares_storage=bool(command.flags.get("hicache_storage_backend"))
+        and (scenario.tiers or Tiers()).storage_shared,
         gpus=replica.layout.gpus,
         kv_tokens=kv_tokens,
         notes=replica.notes + _limits(replica, node),

@@ -28,7 +28,7 @@ _STAND_IN = {
 }
 
 
-def real_setup(deployment: Deployment, ignore_eos: bool, seed: int, scratch: Path) -> Setup:
+def real_setup(deployment: Deployment, seed: int, scratch: Path) -> Setup:
     """Only scheduling flags are passed on, so nothing in a pasted command can make the engine run code or listen."""
     settings, command = deployment.settings, deployment.replica.command
     layout = deployment.replica.layout
@@ -54,4 +54,4 @@ def real_setup(deployment: Deployment, ignore_eos: bool, seed: int, scratch: Pat
         flags["disable_overlap_schedule"] = True
         flags["pp_max_micro_batch_size"] = max(settings.max_running_requests // layout.pp, 1)
     gpu = deployment.replica.gpu
-    return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, ignore_eos, seed, layout.pp)
+    return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, seed, layout.pp)

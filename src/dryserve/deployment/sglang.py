@@ -5,6 +5,7 @@ from typing import Any
 from dryserve.catalog.model import MoeMlp, VisionTower
 from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, tier, whole
 from dryserve.deployment.sglang_pool import size_pools
+from dryserve.deployment.tiers import TierLinks
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.errors import InputError
 from dryserve.scenario.command import Command
@@ -32,6 +33,10 @@ def layout(command: Command) -> Layout:
         if tp % size:
             raise InputError(f"--tp-size ({tp}) must be a multiple of {what} ({size}). Change either.")
     return Layout(tp, pp, tp * pp * dp, tp // attention_dp, 1, dp * attention_dp, attention_dp > 1, ep)
+
+
+def with_tiers(settings: SglangSettings, replica: Replica, links: TierLinks) -> SglangSettings:
+    return settings
 
 
 def start(replica: Replica) -> tuple[SglangSettings, int]:

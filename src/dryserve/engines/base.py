@@ -4,11 +4,27 @@ from typing import Final
 
 from mypy_extensions import i64, mypyc_attr
 
+from dryserve.metrics.results import Outcome
 from dryserve.workload.request import Request
 
 NEVER: Final = 1 << 100
 
 Row = tuple[int, int, int]  # request, new tokens, context with them
+
+
+class Claim:
+    """KV memory that a replica keeps for a transfer of `tokens` tokens. Advance it to `now` before a call."""
+
+    def __init__(self, tokens: i64) -> None:
+        self.tokens = tokens
+
+    def settle(self, prefill: Outcome, now: int) -> None:
+        """The transfer is over: a prefill replica frees the memory, and a decode replica runs the request."""
+        raise NotImplementedError
+
+    def refuse(self, status: i64, now: int) -> None:
+        """Nothing will come: the decode replica ends the request."""
+        raise NotImplementedError
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
@@ -18,7 +34,13 @@ class Listener:
     def __init__(self, wants_steps: bool = False) -> None:
         self.wants_steps = wants_steps
 
-    def ended(self, request: Request, now: int) -> None:
+    def first_token(self, request: Request) -> None:
+        pass
+
+    def claimed(self, outcome: Outcome, claim: Claim) -> None:
+        """A prefill replica has a request's KV ready to send, or a decode replica has made room for it."""
+
+    def ended(self, outcome: Outcome, status: i64, now: int) -> None:
         """A request has completed, was refused, or was given up."""
 
     def step(self, replica: int, rank: int, start: int, end: int, rows: list[Row]) -> None:
@@ -45,4 +67,18 @@ class Engine:
 
     def load(self) -> i64:
         """The requests that have not ended."""
+        raise NotImplementedError
+
+    # What routers read, as of the time to which the engine was last advanced.
+
+    def queued(self) -> i64:
+        """The requests that wait to be admitted."""
+        raise NotImplementedError
+
+    def kv_usage(self) -> float:
+        """The share of the pool that requests hold."""
+        raise NotImplementedError
+
+    def cached(self, request: Request) -> tuple[i64, i64, i64]:
+        """The tokens of a prompt that the GPU has cached, then the further ones of the host tier and of storage."""
         raise NotImplementedError

@@ -26,6 +26,20 @@ class DataParallel(Engine):
     def load(self) -> i64:
         return sum([int(rank.unfinished) for rank in self.ranks])
 
+    def queued(self) -> i64:
+        return sum([int(rank.queued()) for rank in self.ranks])
+
+    def kv_usage(self) -> float:
+        return sum([rank.kv_usage() for rank in self.ranks]) / len(self.ranks)
+
+    def cached(self, request: Request) -> tuple[i64, i64, i64]:
+        best = self.ranks[0].cached(request)
+        for rank in self.ranks[1:]:
+            found = rank.cached(request)
+            if found[0] + found[1] + found[2] > best[0] + best[1] + best[2]:
+                best = found
+        return best
+
     def submit(self, request: Request, now: int) -> None:
         ranks = self.ranks
         chosen = ranks[self._turn]

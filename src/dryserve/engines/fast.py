@@ -10,13 +10,22 @@ from typing import cast
 from mypy_extensions import i64
 
 from dryserve.cost.base import Batch, Cost
-from dryserve.engines.base import NEVER, Row
+from dryserve.engines.base import NEVER, Claim, Row
 from dryserve.engines.cohort import Cohort
 from dryserve.engines.door import Door
-from dryserve.engines.sequence import ARRIVING, ENDED, RUNNING, Sequence, Step, insert_in_order, remove_in_order
+from dryserve.engines.sequence import (
+    ARRIVING,
+    DETACHED,
+    ENDED,
+    RUNNING,
+    Sequence,
+    Step,
+    insert_in_order,
+    remove_in_order,
+)
 from dryserve.engines.server import Server, gap
 from dryserve.engines.span import Span
-from dryserve.metrics.results import UNKNOWN, Outcome, Results
+from dryserve.metrics.results import COMPLETED, UNKNOWN, Outcome, Results, leaving_status
 
 
 class FastEngine(Server):
@@ -47,6 +56,9 @@ class FastEngine(Server):
         self._in_flight: i64 = 0
         self._ridden = self._step  # the last that the cohort took
         self._present: i64 = 0  # requests that the scheduler has read, and that have not ended
+        self.hands_over = False  # whether it is a prefill replica, which keeps a request's KV until that has moved
+        self._claims: i64 = 0  # that are open
+        self._changes: i64 = 0  # counts what a pass can do besides launching a step
         self._logged: list[Row] = []
         self._inbox: list[Sequence] = []  # a request is in it a second time once its client has left
         self._streams_each = door.stream_interval == 1  # if not, riders leave the cohort to send a chunk
@@ -82,14 +94,30 @@ class FastEngine(Server):
         """It has ridden at least one step."""
 
     def _remove(self, sequence: Sequence) -> None:
-        """Forget a request that has ended, wherever it is, and free its KV."""
+        """Forget a request that has ended, wherever it is, and free its KV unless that is claimed."""
         raise NotImplementedError
+
+    def _free(self, sequence: Sequence) -> None:
+        """Free the KV of a request that is not in the running batch."""
+        raise NotImplementedError
+
+    def _received_kv(self, sequence: Sequence) -> None:
+        """On a decode replica, the KV that it claimed room for has come."""
+        raise NotImplementedError
+
+    def _asleep_until(self) -> int:
+        """After a pass that did nothing, with requests waiting and no step in flight: when another could do more.
+
+        NEVER leaves it to something from outside to wake the engine.
+        """
+        return NEVER if self._claims else self.now
 
     # What the server calls.
 
     def propose(self, now: int) -> Batch:
         self.now = now
         self.batch.clear()
+        self._changes = 0
         self._schedule()
         return self.batch
 
@@ -100,8 +128,30 @@ class FastEngine(Server):
             self._launch(launched_at, end)
         else:
             self._step.decodes = False
-            self.idle = self._present == 0 and self._in_flight == 0 and not self._inbox
+            if self._in_flight == 0 and not self._inbox:
+                self._sleep()
         self._next_step()
+
+    def settle(self, sequence: Sequence, prefill: Outcome, status: i64, now: int) -> None:
+        """Close a claim. The scheduler acts on it in its next pass."""
+        if self.hands_over:
+            self._free(sequence)
+        elif sequence.state == ENDED:
+            return
+        elif status == COMPLETED:
+            sequence.queued_at, sequence.admitted_at = prefill.queued_at, prefill.admitted_at
+            sequence.cached_tokens = prefill.cached_tokens
+            sequence.host_tokens, sequence.storage_tokens = prefill.host_tokens, prefill.storage_tokens
+            sequence.preemptions += prefill.preemptions
+            self._received_kv(sequence)
+        else:
+            sequence.fate = status
+            self._inbox.append(sequence)
+            self.wake(now)
+            return
+        sequence.claimed = False
+        self._claims -= 1
+        self.wake(now)
 
     def _accept(self, outcome: Outcome) -> None:
         self._inbox.append(cast(Sequence, outcome))
@@ -141,6 +191,8 @@ class FastEngine(Server):
                 self._present += 1
                 self._enqueue(sequence)
             elif sequence.state != ENDED:
+                if sequence.fate == COMPLETED:
+                    sequence.fate = leaving_status(sequence.request)
                 self._abort(sequence)
         self._inbox.clear()
 
@@ -189,10 +241,25 @@ class FastEngine(Server):
         self.solo = self.running.copy()
 
     def _end(self, sequence: Sequence, status: i64) -> None:
+        if self.hands_over and status == COMPLETED:
+            if sequence.state == RUNNING:
+                self._stop_running(sequence)
+                sequence.state = DETACHED
+            self._claim(sequence, sequence.input_tokens)
+        elif sequence.claimed:
+            sequence.claimed = False
+            self._claims -= 1
         self._remove(sequence)
         sequence.state = ENDED
         self._present -= 1
+        self._changes += 1
         self._report(sequence, status, self.now)
+
+    def _claim(self, sequence: Sequence, tokens: i64) -> None:
+        sequence.claimed = True
+        self._claims += 1
+        for listener in self.listeners:
+            listener.claimed(sequence, _SequenceClaim(self, sequence, tokens))
 
     # The loop.
 
@@ -206,6 +273,12 @@ class FastEngine(Server):
             launched_at += int(self.cost.host_time(batch))
             start, end = self.pipeline.run(launched_at, self.cost.gpu_time(batch)[0])
         self.commit(launched_at, start, end)
+
+    def _sleep(self) -> None:
+        until = NEVER if self._present == 0 else self.now if self._changes or self.running else self._asleep_until()
+        self.idle = until > self.now
+        if self.now < until < NEVER:
+            self._set_timer(until, None)
 
     def _next_step(self) -> None:
         self._turn = self._turn + 1 if self._turn + 1 < self.depth else 0
@@ -346,3 +419,16 @@ class FastEngine(Server):
         rows = [(int(one.request.index), 1, int(one.computed + clock - one.boarded)) for one in riders]
         self._log_step(start, end, self._logged + rows)
         self._logged.clear()
+
+
+class _SequenceClaim(Claim):
+    def __init__(self, engine: FastEngine, sequence: Sequence, tokens: i64) -> None:
+        super().__init__(tokens)
+        self._engine = engine
+        self._sequence = sequence
+
+    def settle(self, prefill: Outcome, now: int) -> None:
+        self._engine.settle(self._sequence, prefill, COMPLETED, now)
+
+    def refuse(self, status: i64, now: int) -> None:
+        self._engine.settle(self._sequence, self._sequence, status, now)

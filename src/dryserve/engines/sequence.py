@@ -28,6 +28,7 @@ class Sequence(Outcome):
         self.computed: i64 = 0  # tokens with KV, those of steps in flight included
         self.in_flight: i64 = 0  # tokens sampled by steps whose result has not come back
         self.chunk: i64 = 0  # its new tokens in the batch being formed
+        self.claimed = False  # its KV is kept for a transfer between a prefill and a decode replica
         self.riding = False
         self.boarded: i64 = 0  # the cohort's clock when it joined
         self.due: i64 = 0  # and after the step whose token ends its answer or a streamed chunk

@@ -31,13 +31,13 @@ class Server(Engine):
         self.unfinished: i64 = 0
         self.prefilling_tokens: i64 = 0  # in the prompts of requests that have had no token yet
         self.logs_steps = False
-        self._listeners: list[Listener] = []
-        self._timers: list[tuple[int, int, Outcome]] = []  # when requests reach the scheduler, and when clients leave
+        self.listeners: list[Listener] = []
+        self._timers: list[tuple[int, int, Outcome | None]] = []  # arrivals at the scheduler, clients leaving, alarms
         self._timers_set = 0
         self._intake_free_at = 0
 
     def listen(self, listener: Listener) -> None:
-        self._listeners.append(listener)
+        self.listeners.append(listener)
         self.logs_steps = self.logs_steps or listener.wants_steps
 
     def load(self) -> i64:
@@ -60,22 +60,26 @@ class Server(Engine):
         else:
             self._set_timer(queued_at, outcome)
         if request.patience_ns:
-            self._set_timer(max(queued_at, now + int(request.patience_ns) * NS), outcome)
+            self._set_timer(max(queued_at, outcome.arrived_at + int(request.patience_ns) * NS), outcome)
 
     def advance(self, until: int) -> None:
         while self._timers and self._timers[0][0] <= until:
             due, _, outcome = heappop(self._timers)
-            if not outcome.ended:
+            if outcome is None:
                 self._run(due)
-            if not outcome.ended:
-                self._fire(outcome, due)
+                self.wake(due)
+            elif not outcome.ended:
+                self._run(due)
+                if not outcome.ended:
+                    self._fire(outcome, due)
         self._run(until)
 
     def next_event(self) -> int:
         due = self._next_event()
         return min(due, self._timers[0][0]) if self._timers else due
 
-    def _set_timer(self, due: int, outcome: Outcome) -> None:
+    def _set_timer(self, due: int, outcome: Outcome | None) -> None:
+        """Without a request, it only wakes the scheduler."""
         self._timers_set += 1
         heappush(self._timers, (due, self._timers_set, outcome))
 
@@ -85,6 +89,10 @@ class Server(Engine):
             self._accept(outcome)
         else:
             self._cancel(outcome)
+        self.wake(now)
+
+    def wake(self, now: int) -> None:
+        """Something has changed, so an idle scheduler makes a pass."""
         if self.idle:
             self.idle = False
             self.now = max(self.now, now)
@@ -123,6 +131,8 @@ class Server(Engine):
         if outcome.first_token_at == UNKNOWN:
             outcome.first_token_at = now
             self.prefilling_tokens -= outcome.request.input_tokens
+            for listener in self.listeners:
+                listener.first_token(outcome.request)
         elif flush or unsent >= self.door.stream_interval:
             self.results.gaps.add(gap(outcome.token_at, now) // unsent, 0, 1, unsent)
         else:
@@ -136,12 +146,12 @@ class Server(Engine):
         if outcome.first_token_at == UNKNOWN:
             self.prefilling_tokens -= outcome.request.input_tokens
         self.results.add(outcome, status, self.replica, now)
-        for listener in self._listeners:
-            listener.ended(outcome.request, now)
+        for listener in self.listeners:
+            listener.ended(outcome, status, now)
 
     def _log_step(self, start: int, end: int, rows: list[Row]) -> None:
         rows.sort()
-        for listener in self._listeners:
+        for listener in self.listeners:
             listener.step(self.replica, self.rank, start, end, rows)
 
 

@@ -17,9 +17,20 @@ POOL_TOO_SMALL: Final = 3
 QUEUE_FULL: Final = 4
 CANCELLED: Final = 5
 TIMED_OUT: Final = 6
-STATUSES: Final = ("completed", "no-tokens", "too-long", "pool-too-small", "queue-full", "cancelled", "timed-out")
+NO_REPLICA: Final = 7
+STATUSES: Final = (
+    "completed",
+    "no-tokens",
+    "too-long",
+    "pool-too-small",
+    "queue-full",
+    "cancelled",
+    "timed-out",
+    "no-replica",
+)
 
-WIDTH: Final = 11  # the columns of requests.csv, with times in nanoseconds
+# The columns of requests.csv with times in nanoseconds; then hits from the host and from storage, class and program.
+WIDTH: Final = 15
 UNKNOWN: Final = -1
 
 
@@ -28,7 +39,7 @@ class Outcome:
 
     def __init__(self, request: Request, arrived_at: int) -> None:
         self.request = request
-        self.arrived_at = arrived_at
+        self.arrived_at = request.sent_at if request.sent_at >= 0 else arrived_at  # a retry keeps the first time
         self.queued_at = UNKNOWN  # when it reached the scheduler
         self.admitted_at = UNKNOWN
         self.first_token_at = UNKNOWN
@@ -37,6 +48,8 @@ class Outcome:
         self.generated: i64 = 0
         self.sent: i64 = 0  # tokens that have gone out to the client
         self.cached_tokens: i64 = 0
+        self.host_tokens: i64 = 0  # those of them that came from the host tier
+        self.storage_tokens: i64 = 0  # and from storage
         self.preemptions: i64 = 0
 
 
@@ -50,7 +63,10 @@ class Results:
         self.table = vec[i64]()
         self.size: i64 = 0
         self.gaps = Distribution()
+        self.tasks: dict[int, Distribution] = {}  # by class, in nanoseconds
+        self.classes: list[str] = []
         self.cut_short: i64 = 0
+        self.retries: i64 = 0
         self.ended_at = 0
         self.pulse = pulse
         self._every = every
@@ -64,7 +80,10 @@ class Results:
         table = append(
             append(table, _since(outcome.queued_at, outcome.admitted_at)), _since(arrived, outcome.first_token_at)
         )
-        self.table = append(table, _since(arrived, now))
+        table = append(append(append(table, _since(arrived, now)), outcome.host_tokens), outcome.storage_tokens)
+        self.table = append(
+            append(table, request.group), UNKNOWN if request.program is None else request.program.number
+        )
         if status == COMPLETED and outcome.generated < min(request.output_tokens, request.max_tokens):
             self.cut_short += 1
         if now > self.ended_at:
@@ -73,12 +92,28 @@ class Results:
         if self.size % self._every == 0:
             self.pulse()
 
+    def add_task(self, group: int, duration: int) -> None:
+        for key in (UNKNOWN, group):  # the first stands for all classes
+            if key not in self.tasks:
+                self.tasks[key] = Distribution()
+            self.tasks[key].add(_to_ns(duration))
+
     def order(self) -> list[int]:
         """Where each request's row starts in the table, in the workload's order."""
         starts = [0] * self.size
         for at in range(0, len(self.table), WIDTH):
             starts[self.table[at]] = at
         return starts
+
+
+class Discarded(Results):
+    """For a prefill pool, whose requests end elsewhere."""
+
+    def __init__(self, kept: Results) -> None:
+        super().__init__(kept.pulse)
+
+    def add(self, outcome: Outcome, status: i64, replica: i64, now: int) -> None:
+        pass
 
 
 def leaving_status(request: Request) -> i64:

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from dryserve.metrics.results import STATUSES, UNKNOWN, Results
+from dryserve.metrics.results import STATUSES, UNKNOWN, WIDTH, Results
 
 HEADER: Final = (
     "request",
@@ -24,26 +24,50 @@ HEADER: Final = (
 
 def csv_lines(results: Results) -> Iterator[str]:
     """Times are exact decimals, and empty for what never happened."""
-    yield ",".join(HEADER) + "\n"
     table = results.table
+    classes = [f",{_cell(name)}" for name in results.classes] or [""]
+    programs = _has_programs(results)
+    yield ",".join(HEADER) + (",class" if results.classes else "") + (",program\n" if programs else "\n")
     for at in results.order():
         yield (
-            f"{table[at]},{STATUSES[table[at + 1]]},{table[at + 2]},{_decimal(table[at + 3], 9)},"
+            f"{table[at]},{STATUSES[table[at + 1]]},{_count(table[at + 2])},{_decimal(table[at + 3], 9)},"
             f"{table[at + 4]},{table[at + 5]},{table[at + 6]},{table[at + 7]},"
-            f"{_decimal(table[at + 8], 6)},{_decimal(table[at + 9], 6)},{_decimal(table[at + 10], 6)}\n"
+            f"{_decimal(table[at + 8], 6)},{_decimal(table[at + 9], 6)},{_decimal(table[at + 10], 6)}"
+            f"{classes[table[at + 13]]}{',' + _count(table[at + 14]) if programs else ''}\n"
         )
 
 
 def request_rows(results: Results) -> list[dict[str, Any]]:
     rows = []
+    programs = _has_programs(results)
     for at in results.order():
         row: dict[str, Any] = {name: results.table[at + column] for column, name in enumerate(HEADER)}
         row["status"] = STATUSES[row["status"]]
         row["arrival_s"] /= 1e9
         for name in HEADER[-3:]:
             row[name] = None if row[name] == UNKNOWN else row[name] / 1e6
+        if row["replica"] == UNKNOWN:
+            row["replica"] = None
+        if results.classes:
+            row["class"] = results.classes[results.table[at + 13]]
+        if programs:
+            row["program"] = None if results.table[at + 14] == UNKNOWN else results.table[at + 14]
         rows.append(row)
     return rows
+
+
+def _has_programs(results: Results) -> bool:
+    return any(results.table[at] != UNKNOWN for at in range(14, len(results.table), WIDTH))
+
+
+def _cell(text: str) -> str:
+    """Quoted, and marked as text where a spreadsheet would take it for a formula."""
+    marked = f"'{text}" if text.lstrip()[:1] in ("=", "+", "-", "@") else text
+    return '"' + marked.replace('"', '""') + '"'
+
+
+def _count(value: i64) -> str:
+    return "" if value == UNKNOWN else str(value)
 
 
 def _decimal(value: i64, places: int) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from mypy_extensions import i64
 
 from dryserve.metrics.distribution import Distribution
-from dryserve.metrics.results import COMPLETED, STATUSES, WIDTH, Results
+from dryserve.metrics.results import COMPLETED, STATUSES, UNKNOWN, WIDTH, Results
 from dryserve.units import MS, NS, SECOND
 
 
@@ -26,7 +26,11 @@ class Targets:
 
 
 class _Totals:
-    def __init__(self, results: Results, targets: Targets | None) -> None:
+    def __init__(self, results: Results, targets: list[Targets | None], group: i64) -> None:
+        self.requests: i64 = 0
+        self.judged: i64 = 0  # those that have targets
+        self.host_tokens: i64 = 0
+        self.storage_tokens: i64 = 0
         self.statuses = [0] * len(STATUSES)
         self.input_tokens: i64 = 0
         self.output_tokens: i64 = 0
@@ -37,11 +41,16 @@ class _Totals:
         self.ttft = Distribution()
         self.tpot = Distribution()
         self.e2e = Distribution()
-        self._add(results, targets)
+        self._add(results, targets, group)
 
-    def _add(self, results: Results, targets: Targets | None) -> None:
+    def _add(self, results: Results, targets_by_class: list[Targets | None], group: i64) -> None:
         table = results.table
         for at in range(0, len(table), WIDTH):
+            if group != UNKNOWN and table[at + 13] != group:
+                continue
+            targets = targets_by_class[table[at + 13]]
+            self.requests += 1
+            self.judged += 0 if targets is None else 1
             self.statuses[table[at + 1]] += 1
             self.preemptions += table[at + 7]
             if table[at + 1] != COMPLETED:
@@ -50,6 +59,8 @@ class _Totals:
             self.input_tokens += table[at + 4]
             self.output_tokens += tokens
             self.cached_tokens += table[at + 6]
+            self.host_tokens += table[at + 11]
+            self.storage_tokens += table[at + 12]
             self.queue.add(table[at + 8])
             self.ttft.add(ttft)
             self.e2e.add(e2e)
@@ -61,14 +72,17 @@ class _Totals:
                 self.good += 1
 
 
-def summarise(results: Results, targets: Targets | None, knows_prefixes: bool) -> dict[str, Any]:
-    """Tokens and latencies are those of completed requests."""
-    totals = _Totals(results, targets)
+def summarise(
+    results: Results, targets: list[Targets | None], knows_prefixes: bool, group: int = UNKNOWN
+) -> dict[str, Any]:
+    """Of one class, or of all; each has its own targets. Tokens and latencies are those of completed requests."""
+    totals = _Totals(results, targets, group)
     completed = totals.statuses[COMPLETED]
+    tasks = results.tasks.get(group) or Distribution()
     duration = results.ended_at / SECOND
     summary: dict[str, Any] = {
         "completed": completed,
-        "rejected": results.size - completed,
+        "rejected": totals.requests - completed,
         "rejected_by_reason": {
             STATUSES[status]: count for status, count in enumerate(totals.statuses) if count and status != COMPLETED
         },
@@ -83,18 +97,24 @@ def summarise(results: Results, targets: Targets | None, knows_prefixes: bool) -
     for name, distribution, unit in (
         ("ttft", totals.ttft, MS // NS),
         ("tpot", totals.tpot, MS),
-        ("itl", results.gaps, MS),
+        ("itl", results.gaps if group == UNKNOWN else Distribution(), MS),
         ("e2e_latency", totals.e2e, MS // NS),
         ("queue", totals.queue, MS // NS),
+        ("task", tasks, MS // NS),
     ):
         for statistic, value in distribution.statistics(float(unit)).items():
             summary[f"{statistic}_{name}_ms"] = value
-    hit_rate = _ratio(totals.cached_tokens, float(totals.input_tokens)) if knows_prefixes else None
+    summary["completed_tasks"] = tasks.count
     summary["preemptions"] = totals.preemptions
-    summary["cache_hit_rate"] = summary["device_hit_rate"] = hit_rate
-    summary["host_hit_rate"] = summary["storage_hit_rate"] = None if hit_rate is None else 0.0
-    summary["goodput"] = None if targets is None else _ratio(totals.good, duration)
-    summary["slo_attainment"] = None if targets is None else _ratio(totals.good, float(results.size))
+    for tier, tokens in (
+        ("cache", totals.cached_tokens),
+        ("device", totals.cached_tokens - totals.host_tokens - totals.storage_tokens),
+        ("host", totals.host_tokens),
+        ("storage", totals.storage_tokens),
+    ):
+        summary[f"{tier}_hit_rate"] = _ratio(tokens, float(totals.input_tokens)) if knows_prefixes else None
+    summary["goodput"] = _ratio(totals.good, duration) if totals.judged else None
+    summary["slo_attainment"] = _ratio(totals.good, float(totals.judged))
     return summary
 
 

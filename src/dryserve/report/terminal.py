@@ -17,25 +17,56 @@ _REASONS = {
     "queue-full": "that found the queue full",
     "cancelled": "cancelled by their clients",
     "timed-out": "that timed out",
+    "no-replica": "for which no replica came back",
 }
 
 
 def format_summary(summary: dict[str, Any]) -> str:
-    sections = [_setup(summary), _traffic(summary), _latencies(summary), _trust(summary), _caveats(summary)]
+    sections = [
+        _setup(summary),
+        _traffic(summary),
+        _latencies(summary),
+        _classes(summary),
+        _trust(summary),
+        _caveats(summary),
+    ]
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
     # Names from the user's files must not steer the terminal.
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text) + "\n"
 
 
 def _setup(summary: dict[str, Any]) -> list[str]:
-    model, node, replicas = summary["model"], summary["node"], summary["replicas"]
+    model, node, prefill = summary["model"], summary["node"], summary["prefill"]
     engine = f"{ENGINE_TITLES[summary['engine']]} {summary['engine_version']}"
     return [
         _line("Model", f"{model['name']}, {model['precision']}, {model['weights_gb']:,.1f} GB of weights"),
-        _line("Serving", f"{engine}, {replicas:,} x {summary['gpus'] // replicas} {summary['gpu']} (replicas x GPUs)"),
+        _line("Serving", f"{engine}, {_pool(summary)} (replicas x GPUs)"),
+        *([_line("Prefill", f"{_pool(prefill)}, apart from those that decode")] if prefill else []),
         _line("Node", f"{node['gpus']} GPUs on {node['link']}, {node['nics']} x {node['nic_gbps']:g}G NICs"),
         _line("KV pool", f"{summary['kv_tokens']:,} tokens a replica, {model['kv_precision']}"),
     ]
+
+
+def _pool(side: dict[str, Any]) -> str:
+    return f"{side['replicas']:,} x {side['gpus_per_replica']} {side['gpu']}"
+
+
+def _classes(summary: dict[str, Any]) -> list[str]:
+    lines = [
+        _line(
+            "Class", "".join(f"{title:>11}" for title in ("completed", "rejected", "p99 TTFT", "p99 TPOT", "SLO met"))
+        )
+    ]
+    for name, one in summary["classes"].items():
+        met = "-" if one["slo_attainment"] is None else f"{one['slo_attainment']:.1%}"
+        cells = [
+            f"{one['completed']:,}",
+            f"{one['rejected']:,}",
+            _number(one["p99_ttft_ms"]),
+            _number(one["p99_tpot_ms"]),
+        ]
+        lines.append(_line(name[:13].replace("\n", " "), "".join(f"{cell:>11}" for cell in [*cells, met])))
+    return lines if summary["classes"] else []
 
 
 def _traffic(summary: dict[str, Any]) -> list[str]:
@@ -49,8 +80,13 @@ def _traffic(summary: dict[str, Any]) -> list[str]:
     lines.append(_line("Throughput", "{} requests/s, {} input and {} output tokens/s".format(*rates)))
     hit_rate = summary["cache_hit_rate"]
     hits = "unknown (the trace says nothing of prefixes)" if hit_rate is None else f"{hit_rate:.1%} of prompt tokens"
+    if summary["host_hit_rate"] or summary["storage_hit_rate"]:
+        tiers = (summary[f"{tier}_hit_rate"] for tier in ("device", "host", "storage"))
+        hits += " ({:.1%} on the GPU, {:.1%} from the host, {:.1%} from storage)".format(*tiers)
     lines.append(_line("Cache hits", hits))
     lines.append(_line("Preemptions", f"{summary['preemptions']:,}"))
+    if summary["retries"]:
+        lines.append(_line("Retries", f"{summary['retries']:,} after replicas failed"))
     if summary["slo_attainment"] is not None:
         goodput = _number(summary["goodput"])
         lines.append(_line("SLO", f"met by {summary['slo_attainment']:.1%} of requests, {goodput} a second"))
@@ -61,7 +97,7 @@ def _latencies(summary: dict[str, Any]) -> list[str]:
     if not summary["completed"]:
         return []
     lines = [_line("Latency, ms", "".join(f"{column:>11}" for column in _COLUMNS))]
-    for key, label in _LATENCIES.items():
+    for key, label in (_LATENCIES | ({"task": "Whole task"} if summary["completed_tasks"] else {})).items():
         lines.append(_line(label, "".join(f"{_number(summary[f'{column}_{key}_ms']):>11}" for column in _COLUMNS)))
     return lines
 

@@ -14,7 +14,7 @@ from dryserve.scenario.document import MAX_DEPTH, KeyPath, Plain, fold, scalar
 from dryserve.scenario.secrets import shown_name
 
 # Keys and values of the design that are still to come.
-NOT_BUILT_KEYS = {("prefill",), ("network",), ("search",), ("workload", "agents")}
+NOT_BUILT_KEYS = {("network",), ("search",), ("workload", "agents")}
 NOT_BUILT_VALUES: dict[KeyPath, tuple[str, ...]] = {
     ("router",): ("random", "least-loaded", "power-of-two", "sticky", "cache-aware", "dynamo-kv", "llm-d"),
 }

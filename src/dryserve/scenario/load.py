@@ -14,13 +14,14 @@ from dryserve.scenario.command import Command
 from dryserve.scenario.conform import KeyProblem, conform
 from dryserve.scenario.document import MAX_DEPTH, KeyPath, fold, parse_yaml, read_mapping, scalar, untyped
 from dryserve.scenario.parse import OverrideError, parse_command
-from dryserve.scenario.schema import Scenario
+from dryserve.scenario.schema import Prefill, Scenario
 from dryserve.scenario.secrets import shown_name
 
 _EXAMPLES = {"gpu": "gpu: h100-sxm", "serve": "serve: vllm serve Qwen/Qwen3-8B"}
 _PATH_KEYS: list[KeyPath] = [("workload", "trace"), ("predictor", "steps"), ("profile",)]
 _TEXT_KEYS = (
     "serve",
+    "prefill.serve",
     "engine_version",
     "workload.trace",
     "serve.model",
@@ -83,6 +84,7 @@ class _Draft:
         self.lines: dict[KeyPath, int] = {}
         self.overridden: list[KeyPath] = []
         self.flags: dict[str, Any] = {}
+        self.prefill_flags: dict[str, Any] = {}
         self.overlaid: dict[KeyPath, str] = {}  # with the folder of each
         if isinstance(source, Mapping):
             self.data = dict(source)
@@ -107,6 +109,8 @@ class _Draft:
             raise InputError(f"override {shown_name(key)}: write a key such as replicas or workload.trace.")
         if path[0] == "serve" and len(path) > 1:
             self.flags[key.partition(".")[2]] = value
+        elif path[:2] == ("prefill", "serve") and len(path) > 2:
+            self.prefill_flags[key.split(".", 2)[2]] = value
         else:
             self.data = _replaced(self.data, names, value)
             self.overridden.append(path)
@@ -139,12 +143,18 @@ def _replaced(mapping: Any, names: list[str], value: Any) -> dict[str, Any]:
 @cache
 def _written_type() -> types.StructType:
     """`Scenario` as users write it: the command is text or a list of words, with the release beside it."""
-    typed = types.type_info(Scenario)
+    version = types.Field("engine_version", "engine_version", types.StrType())
+    prefill = types.Field("prefill", "prefill", types.StructType(Prefill, _written_fields(Prefill)))
+    fields = [prefill if field.name == "prefill" else field for field in _written_fields(Scenario)]
+    return types.StructType(Scenario, (*fields, version))
+
+
+def _written_fields(struct: type) -> tuple[types.Field, ...]:
+    typed = types.type_info(struct)
     assert isinstance(typed, types.StructType)
     text = types.StrType()
     command = types.Field("serve", "serve", types.UnionType((text, types.ListType(text))))
-    fields = [command if field.name == "serve" else field for field in typed.fields]
-    return types.StructType(Scenario, (*fields, types.Field("engine_version", "engine_version", text)))
+    return tuple(command if field.name == "serve" else field for field in typed.fields)
 
 
 def _build(draft: _Draft) -> Scenario:
@@ -152,7 +162,14 @@ def _build(draft: _Draft) -> Scenario:
     for key, example in _EXAMPLES.items():
         if key not in data:
             raise KeyProblem((), f"the key {key} is missing. Add it, as in `{example}`.")
-    data["serve"] = _command(draft, data["serve"], _release(data.pop("engine_version", None)))
+    version, written = _release(data.pop("engine_version", None)), data["serve"]
+    data["serve"] = _command(draft, ("serve",), written, version, draft.flags)
+    prefill = data.setdefault("prefill", {}) if draft.prefill_flags else data.get("prefill")
+    if isinstance(prefill, dict) and ("serve" in prefill or draft.prefill_flags):
+        own = "serve" in prefill
+        flags = draft.prefill_flags if own else draft.flags | draft.prefill_flags
+        place = ("prefill", "serve") if own else ("serve",)
+        prefill["serve"] = _command(draft, place, prefill.get("serve", written), version, flags)
     for key_path in _PATH_KEYS:
         holder = data.get(key_path[0]) if key_path[1:] else data
         if isinstance(holder, dict) and isinstance(path := holder.get(key_path[-1]), str):
@@ -180,20 +197,18 @@ def _release(written: Any) -> str | None:
     return found[1] + (found[2] or ".0") + found[3]
 
 
-def _command(draft: _Draft, written: Any, version: str | None) -> Command:
+def _command(draft: _Draft, path: KeyPath, written: Any, version: str | None, flags: dict[str, Any]) -> Command:
     if isinstance(written, list) and all(isinstance(word, str | int | float) for word in written):
         written = [str(word) for word in written]
     elif not isinstance(written, str):
         example = _EXAMPLES["serve"]
-        raise KeyProblem(
-            ("serve",), f"serve must be a command, as in `{example}`, or a list of words (quote any JSON)."
-        )
+        raise KeyProblem(path, f"serve must be a command, as in `{example}`, or a list of words (quote any JSON).")
     try:
-        return parse_command(written, draft.folder_of(("serve",)), version, draft.flags)
+        return parse_command(written, draft.folder_of(path), version, flags)
     except OverrideError as error:
         raise InputError(str(error)) from None
     except InputError as error:
-        raise KeyProblem(("serve",), f"serve: {error}") from None
+        raise KeyProblem(path, f"{'.'.join(path)}: {error}") from None
 
 
 def _reworded(message: str) -> KeyProblem:

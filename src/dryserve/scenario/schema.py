@@ -4,10 +4,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from dryserve.cluster.routers.settings import RouterSpec
 from dryserve.scenario.command import Command
 from dryserve.workload.spec import WorkloadSpec
 
 Microseconds = Annotated[float, Meta(ge=0, le=1e9)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Amount = Annotated[float, Meta(ge=1e-6, le=1e12)]
+Replicas = Annotated[int, Meta(ge=1, le=100_000)]
 Milliseconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
@@ -29,6 +33,39 @@ class Slo(Struct, frozen=True, forbid_unknown_fields=True):
     attainment: Annotated[float, Meta(gt=0, le=1)] = 0.9
 
 
+class Tiers(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The hardware under the cache tiers that the launch command turns on."""
+
+    host_gb_s: Amount | None = None  # for each GPU
+    storage_gb: Amount | None = None
+    storage_gb_s: Amount | None = None
+    storage_latency_ms: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    storage_shared: bool = True
+
+
+class Prefill(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What is left out is as for the decode pool."""
+
+    replicas: Replicas = 1
+    serve: Command | None = None
+    gpu: str | dict[str, Any] | None = None
+    router: RouterSpec | None = None
+
+
+class Event(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    at_s: Seconds
+    join: Replicas | None = None  # so many new replicas
+    drain: Annotated[int, Meta(ge=0)] | None = None  # a replica's number
+    fail: Annotated[int, Meta(ge=0)] | None = None
+    for_s: Seconds | None = None  # after which a failed replica comes back
+
+    def __post_init__(self) -> None:
+        if [self.join, self.drain, self.fail].count(None) != 2:
+            raise ValueError("an event has one of join, drain and fail")
+        if self.for_s is not None and self.fail is None:
+            raise ValueError("for_s goes with fail")
+
+
 class Scenario(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Its paths are absolute."""
 
@@ -37,8 +74,12 @@ class Scenario(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     serve: Command
     scheduler: Literal["fast", "real"] = "fast"
     kv_tokens: Annotated[int, Meta(ge=1, le=10**12)] | None = None
-    replicas: Annotated[int, Meta(ge=1, le=100_000)] = 1
-    router: Literal["round-robin"] = "round-robin"
+    replicas: Replicas = 1
+    router: RouterSpec = "round-robin"
+    prefill: Prefill | None = None
+    tiers: Tiers | None = None
+    events: Annotated[list[Event], Meta(max_length=10_000)] = []
+    retry_s: Seconds = 1.0
     workload: WorkloadSpec | None = None
     step_time: StepTime | None = None
     profile: str | None = None

@@ -1,7 +1,11 @@
 """From the scenario's `workload` keys to requests."""
 
-from dryserve.workload.request import Workload
+from dryserve.workload.request import Traffic, Workload
 from dryserve.workload.spec import WorkloadSpec
+
+
+def open_traffic(spec: WorkloadSpec, seed: int) -> Traffic:
+    return Traffic([open_workload(spec, seed)], [])
 
 
 def open_workload(spec: WorkloadSpec, seed: int) -> Workload:

@@ -36,6 +36,16 @@ class Run:
         return run
 
 
+class Program:
+    """Calls that make up one task, such as a conversation or an agent's run. Exactly one of them waits for no other."""
+
+    def __init__(self, calls: i64) -> None:
+        self.calls = calls  # that have not ended
+        self.number: i64 = -1  # these are set as it runs
+        self.started_at = 0
+        self.failed = False
+
+
 class Request:
     """One call. Its prompt is the first `input_tokens` of `text`, and its answer the `output_tokens` after them.
 
@@ -55,7 +65,34 @@ class Request:
         self.routing_key = ""
         self.patience_ns: i64 = 0  # how long after sending it the client leaves; 0 if it never does
         self.cancels = False  # whether it then leaves by choice, and not for a timeout
+        self.group: i64 = 0  # its place among the traffic's classes
+        self.program: Program | None = None
+        # A call that waits for others is sent `delay_ns` after the last of them ends, and not before `arrival_ns`.
+        self.followers: list[Request] | None = None
+        self.waits_for: i64 = 0
+        self.delay_ns: i64 = 0
+        # These are set as it is sent.
+        self.source: Workload | None = None
+        self.ignore_eos = False
+        self.sent_at = -1
         text.answers += 1
+
+    def then(self, follower: "Request") -> None:
+        """Make a call wait for this one."""
+        if self.followers is None:
+            self.followers = []
+        self.followers.append(follower)
+        follower.waits_for += 1
+
+    def prompt_only(self) -> "Request":
+        """What a prefill replica is sent."""
+        tokens = min(self.output_tokens, 1)
+        prompt = Request(self.index, self.arrival_ns, self.text, self.input_tokens, tokens, min(self.max_tokens, 1))
+        self.text.answers -= 1
+        prompt.priority, prompt.routing_key, prompt.program = self.priority, self.routing_key, self.program
+        prompt.patience_ns, prompt.cancels = self.patience_ns, self.cancels
+        prompt.group, prompt.ignore_eos, prompt.sent_at = self.group, self.ignore_eos, self.sent_at
+        return prompt
 
 
 class Workload:
@@ -63,12 +100,14 @@ class Workload:
 
     Their indices are 0 to n - 1 in the workload's own order, which for an unsorted trace is not that of arrival.
     With a `concurrency` above 0 the loop is closed: arrival times are ignored, and each finish starts the next request.
+    One that `has_programs` gives only each program's first call, and its requests are numbered as they are sent.
     """
 
     def __init__(self, concurrency: int, ignore_eos: bool, knows_prefixes: bool) -> None:
         self.concurrency = concurrency
         self.ignore_eos = ignore_eos
         self.knows_prefixes = knows_prefixes
+        self.has_programs = False
         self.notes: list[str] = []
 
     def take(self) -> list[Request]:
@@ -78,3 +117,19 @@ class Workload:
     def progress(self) -> float:
         """The share of the workload taken so far, from 0 to 1."""
         raise NotImplementedError
+
+
+class TrafficClass:
+    """`slo` has the keys of the scenario's, which holds for a class with none."""
+
+    def __init__(self, name: str, slo: dict[str, float] | None = None) -> None:
+        self.name = name
+        self.slo = slo
+
+
+class Traffic:
+    """Workloads that run side by side, their requests then numbered as they are sent. `classes` may be empty."""
+
+    def __init__(self, workloads: list[Workload], classes: list[TrafficClass]) -> None:
+        self.workloads = workloads
+        self.classes = classes

@@ -65,7 +65,17 @@ class RealEngine(Server):
         answer = self._token(request.text, prompt)
         length = min(request.output_tokens, cap)
         self._inbox.append(
-            Call(request.index, outcome.arrived_at, ranges, answer, length, cap, request.priority, request.routing_key)
+            Call(
+                request.index,
+                outcome.arrived_at,
+                ranges,
+                answer,
+                length,
+                cap,
+                request.priority,
+                request.routing_key,
+                request.ignore_eos,
+            )
         )
 
     def _token(self, run: Run, position: int) -> int:
@@ -158,6 +168,7 @@ class RealEngine(Server):
             else:
                 outcome = self._outcomes.pop(event.id)
                 outcome.preemptions = event.preemptions
+                outcome.host_tokens, outcome.storage_tokens = event.host_tokens, event.storage_tokens
                 status: i64 = STATUSES.index(event.status)
                 self._report(outcome, leaving_status(outcome.request) if status == CANCELLED else status, event.at)
 

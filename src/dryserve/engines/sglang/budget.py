@@ -19,7 +19,7 @@ class PrefillBudget:
     def __init__(self, cache: RadixCache, settings: SglangSettings) -> None:
         self.batch: list[SglangSequence] = []
         self.cut: SglangSequence | None = None  # the request of which the batch takes only a chunk
-        self.outlook: list[tuple[int, int]] = []  # see `add_projected`
+        self.outlook: list[tuple[float, int]] = []  # see `add_projected`
         self._cache = cache
         self._max_input: i64 = settings.max_prefill_tokens
         self._chunk_size: i64 = settings.chunked_prefill_size
@@ -84,7 +84,7 @@ class PrefillBudget:
             return NO_MEMORY
         alive: i64 = len(self.outlook)
         for to_come, held in self.outlook:
-            if room - to_come * alive <= alive:
+            if float(room) - to_come * float(alive) <= float(alive):
                 return NO_MEMORY
             room += held
             alive -= 1

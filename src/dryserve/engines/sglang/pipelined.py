@@ -23,10 +23,8 @@ class _MicroBatch:
 
 
 class PipelinedSglang(SglangEngine):
-    def __init__(
-        self, replica: i64, results: Results, cost: Cost, settings: SglangSettings, ignore_eos: bool, seed: int
-    ) -> None:
-        super().__init__(replica, results, cost, settings, ignore_eos, seed, False)
+    def __init__(self, replica: i64, results: Results, cost: Cost, settings: SglangSettings, seed: int) -> None:
+        super().__init__(replica, results, cost, settings, seed, False)
         self._others = [_MicroBatch(PrefillBudget(self.cache, settings)) for _ in range(settings.pp_size - 1)]
         self._micro_batch_size: i64 = max(settings.max_running_requests // settings.pp_size, 1)
 

@@ -17,7 +17,7 @@ from dryserve.engines.sglang.ratio import RETRACT_STEPS, NewTokenRatio
 from dryserve.engines.sglang.receiver import Receiver
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
-from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Outcome, Results, leaving_status
+from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Outcome, Results
 from dryserve.workload.request import Request
 
 
@@ -28,7 +28,6 @@ class SglangEngine(FastEngine):
         results: Results,
         cost: Cost,
         settings: SglangSettings,
-        ignore_eos: bool,
         seed: int = 0,
         spans: bool = True,
     ) -> None:
@@ -42,7 +41,6 @@ class SglangEngine(FastEngine):
         self._max_queued: i64 = settings.max_queued_requests
         self._caching: bool = not settings.disable_radix_cache
         self._mixing: bool = settings.enable_mixed_chunk and settings.chunked_prefill_size > 0
-        self._ignore_eos = ignore_eos
         prioritising: bool = settings.enable_priority_scheduling
         self._rank_sign: i64 = 0 if not prioritising else 1 if settings.schedule_low_priority_values_first else -1
         self._preempting: bool = prioritising and not settings.disable_priority_preemption
@@ -59,6 +57,15 @@ class SglangEngine(FastEngine):
         self._first_position: i64 = 0
         self._next_position: i64 = 0
 
+    def queued(self) -> i64:
+        return self._waiting.size
+
+    def kv_usage(self) -> float:
+        return 1.0 - float(self.cache.free + self.cache.evictable) / float(self.capacity)
+
+    def cached(self, request: Request) -> tuple[i64, i64, i64]:
+        return self.cache.peek(request.text.lineage(), request.input_tokens), 0, 0
+
     def _outcome(self, request: Request, now: int) -> Outcome:
         sequence = SglangSequence(request, now, self.door.max_tokens(request), self.cache.root)
         sequence.rank = request.priority * self._rank_sign
@@ -72,7 +79,6 @@ class SglangEngine(FastEngine):
             self._end(max(self._waiting.sequences, key=_lateness) if self._rank_sign else sequence, QUEUE_FULL)
 
     def _abort(self, sequence: Sequence) -> None:
-        sequence.fate = leaving_status(sequence.request)
         if sequence.state == WAITING or sequence is self._chunked:
             self._end(sequence, sequence.fate)
             return
@@ -83,6 +89,16 @@ class SglangEngine(FastEngine):
     def _schedule(self) -> None:
         if self._receiver.reads(bool(self._budget.batch)):
             self._read_inbox()
+        self._admit_requests()
+        if self._budget.batch:
+            self._prefill()
+        elif self.running:
+            self._decode()
+        elif self._present == 0 and self._in_flight == 0:
+            self._ratio.reset()
+            self._receiver.idled()
+
+    def _admit_requests(self) -> None:
         if self._chunked is not None:
             self._checkpoint(self._chunked, self._chunked.computed)
         if self._budget.batch:
@@ -91,13 +107,6 @@ class SglangEngine(FastEngine):
             self._full = False
         if self._chunked is not None or (self._waiting.size and not self._full):
             self._choose_prefills()
-        if self._budget.batch:
-            self._prefill()
-        elif self.running:
-            self._decode()
-        elif self._present == 0 and self._in_flight == 0:
-            self._ratio.reset()
-            self._receiver.idled()
 
     def _horizon(self) -> i64:
         if self._budget.batch or (self._waiting.size and (self._preempting or not self._full)):
@@ -136,7 +145,7 @@ class SglangEngine(FastEngine):
         budget = self._budget
         waiting = self._waiting
         waiting.sort(self.running)
-        ratio = 1.0 if self._ignore_eos else self._ratio.value()
+        ratio = self._ratio.value()
         reserved = 0.0
         for sequence in self.running:
             reserved += self._expected_output(sequence, ratio)
@@ -148,7 +157,7 @@ class SglangEngine(FastEngine):
             )
         self._admit_waiting(ratio)
         self._chunked = budget.cut
-        if self._present == waiting.size and self._in_flight == 0:
+        if self._present == waiting.size and self._in_flight == 0 and self._claims == 0:
             # SGLang would wait for ever for room that an empty pool does not have.
             self._end(waiting.sequences[0], POOL_TOO_SMALL)
         for victim in self._preempted:
@@ -159,7 +168,7 @@ class SglangEngine(FastEngine):
         return self._max_running - len(self.running) - len(self._budget.batch)
 
     def _expected_output(self, sequence: Sequence, ratio: float) -> float:
-        return float(min(sequence.max_tokens - self.generated(sequence), OUTPUT_CLIP)) * ratio
+        return float(min(sequence.max_tokens - self.generated(sequence), OUTPUT_CLIP)) * _share(sequence, ratio)
 
     def _admit_waiting(self, ratio: float) -> None:
         verdict: i64 = CONTINUE
@@ -199,7 +208,7 @@ class SglangEngine(FastEngine):
             return NO_COMPUTE
         self.cache.lock(sequence.node)
         before = len(budget.batch)
-        if self._ignore_eos and not self._caching:
+        if sequence.request.ignore_eos and not self._caching:
             self._project(sequence)
             verdict = budget.add_projected(sequence)
         else:
@@ -222,12 +231,14 @@ class SglangEngine(FastEngine):
                 at += 1
             outlook.insert(at, entry)
         else:
-            outlook.extend([self._prospect(one) for one in [candidate, *self.running, *self._budget.batch]])
+            prospects = [self._prospect(one) for one in [candidate, *self.running, *self._budget.batch]]
+            outlook.extend([prospect for prospect in prospects if prospect[0] > 0])
             outlook.sort(key=itemgetter(0))
 
-    def _prospect(self, sequence: Sequence) -> tuple[int, int]:
+    def _prospect(self, sequence: Sequence) -> tuple[float, int]:
         generated = self.generated(sequence)
-        return sequence.max_tokens - generated, sequence.input_tokens + generated
+        expected = float(sequence.max_tokens) * _share(sequence, self._ratio.value())
+        return expected - float(generated), sequence.input_tokens + generated
 
     def _prefill(self) -> None:
         cache = self.cache
@@ -331,7 +342,9 @@ class SglangEngine(FastEngine):
             self._enqueue(victim)
 
     def _evict_request(self, victim: SglangSequence) -> None:
-        self._release(victim)
+        self._stop_running(victim)
+        self._free(victim)
+        self._changes += 1
         self.cache.make_room(len(self.running) * RETRACT_STEPS)
         victim.preemptions += 1
 
@@ -363,18 +376,23 @@ class SglangEngine(FastEngine):
             self._waiting.remove(cast(SglangSequence, sequence))
             return
         if sequence.state == RUNNING:
+            self._stop_running(sequence)
             self._full = False
         if sequence is self._chunked:
             self._chunked = None
-        self._release(cast(SglangSequence, sequence))
+        if not sequence.claimed:
+            self._free(sequence)
 
-    def _release(self, sequence: SglangSequence) -> None:
-        if sequence.state == RUNNING:
-            self._stop_running(sequence)
-        self.cache.free += self.cache.ceil(sequence.computed) - sequence.node.end
-        self.cache.unlock(sequence.node)
-        sequence.node = self.cache.root
-        sequence.computed = sequence.inserted = 0
+    def _free(self, sequence: Sequence) -> None:
+        own = cast(SglangSequence, sequence)
+        self.cache.free += self.cache.ceil(own.computed) - own.node.end
+        self.cache.unlock(own.node)
+        own.node = self.cache.root
+        own.computed = own.inserted = 0
+
+
+def _share(sequence: Sequence, ratio: float) -> float:
+    return 1.0 if sequence.request.ignore_eos else ratio
 
 
 def _lateness(sequence: SglangSequence) -> tuple[int, int]:

@@ -15,25 +15,29 @@ class PipelinedVllm(VllmEngine):
     def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings) -> None:
         super().__init__(replica, results, cost, settings, False)
         self._passes: i64 = 0
+        self._last_back_by: i64 = 0
         self._deferred: set[VllmSequence] = set()  # passed over, and not admitted since
 
     def _begin_pass(self) -> None:
         super()._begin_pass()
         self._passes += 1
 
+    def _asleep_until(self) -> int:
+        return self.now if self._passes < self._last_back_by else super()._asleep_until()
+
     def _wanted(self, sequence: VllmSequence) -> i64:
         return sequence.wanted() if self._passes >= sequence.next_turn else 0
 
     def _commit(self, sequence: VllmSequence) -> None:
         super()._commit(sequence)
-        sequence.back_by = self._passes + self.depth
+        self._last_back_by = sequence.back_by = self._passes + self.depth
         if not sequence.prefilling:
             sequence.next_turn = self._passes + self.pipeline.stages
 
     def _schedule_waiting(self) -> None:
         """A preempted request is passed over until the results of its last steps are back."""
         passed: list[VllmSequence] = []
-        while self._budget and len(self.running) < min(self._present - len(passed), self._max_seqs):
+        while self._budget and self._queue_length() > len(passed) and len(self.running) < self._max_seqs:
             head = cast(VllmSequence, self._waiting.head())
             if self._passes < head.back_by:
                 self._waiting.pop()

@@ -12,7 +12,7 @@ from dryserve.engines.vllm.cadence import Cadence
 from dryserve.engines.vllm.door import VllmDoor
 from dryserve.engines.vllm.queue import FcfsQueue, PriorityQueue
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.metrics.results import Outcome, Results, leaving_status
+from dryserve.metrics.results import Outcome, Results
 from dryserve.units import UNLIMITED
 from dryserve.workload.request import Request
 
@@ -56,12 +56,29 @@ class VllmEngine(FastEngine):
         self._waiting = PriorityQueue() if settings.scheduling_policy == "priority" else FcfsQueue()
         self._cadence = Cadence(settings.prefill_schedule_interval)
         self._admissions: i64 = 0
+        self._aside: i64 = 0  # requests that are neither running nor in the queue, as they wait for KV from elsewhere
         self._stalled = False  # decoding alone cannot make the head of the queue fit
         # Of the pass under way.
         self._budget: i64 = 0
         self._longest_chunk: i64 = 0
         self._decodes_only = False
         self._prefilled = False
+
+    def queued(self) -> i64:
+        return self._present - len(self.running)
+
+    def kv_usage(self) -> float:
+        return 1.0 - float(self.pool.free) / float(self.capacity)
+
+    def cached(self, request: Request) -> tuple[i64, i64, i64]:
+        if not self._caching:
+            return 0, 0, 0
+        reader = VllmSequence(request, 0, 0)
+        self._publish_riders(reader)
+        return self.pool.lookup(reader.table, request.input_tokens // self._block_size)[0] * self._block_size, 0, 0
+
+    def _queue_length(self) -> i64:
+        return self._present - self._aside - len(self.running)
 
     def _outcome(self, request: Request, now: int) -> Outcome:
         return VllmSequence(request, now, self.door.max_tokens(request))
@@ -71,7 +88,7 @@ class VllmEngine(FastEngine):
         self._waiting.add(sequence)
 
     def _abort(self, sequence: Sequence) -> None:
-        self._end(sequence, leaving_status(sequence.request))
+        self._end(sequence, sequence.fate)
 
     def _schedule(self) -> None:
         self._read_inbox()
@@ -90,7 +107,7 @@ class VllmEngine(FastEngine):
 
     def _horizon(self) -> i64:
         cohort = self.cohort
-        admits = self._present > cohort.size and cohort.size < min(self._max_seqs, self._max_tokens)
+        admits = self._queue_length() > 0 and cohort.size < min(self._max_seqs, self._max_tokens)
         if self._inbox or (admits and not self._stalled):
             return 0
         return cohort.steps_within(self.pool.free, cohort.horizon())
@@ -144,7 +161,7 @@ class VllmEngine(FastEngine):
         return sequence.wanted()
 
     def _schedule_waiting(self) -> None:
-        while self._budget and len(self.running) < min(self._present, self._max_seqs):
+        while self._budget and self._queue_length() and len(self.running) < self._max_seqs:
             if not self._admit(cast(VllmSequence, self._waiting.head())):
                 break
         if not self._decodes_only:
@@ -172,14 +189,17 @@ class VllmEngine(FastEngine):
         if hit:
             self.pool.reuse(sequence.table, hit)
         self._waiting.pop()
-        self._admissions += 1
-        sequence.position = self._admissions
         self._admitted(sequence, computed)
-        self._start_running(sequence)
+        self._join_running(sequence)
         self._grant(sequence, tokens, self._new_blocks(sequence, tokens))
         self._commit(sequence)
         self._prefilled = self._prefilled or computed < known - 1
         return True
+
+    def _join_running(self, sequence: Sequence) -> None:
+        self._admissions += 1
+        sequence.position = self._admissions
+        self._start_running(sequence)
 
     def _grant(self, sequence: VllmSequence, tokens: i64, blocks: i64) -> None:
         """Blocks can be hit as soon as they are allocated, even if their request is then preempted."""
@@ -224,7 +244,9 @@ class VllmEngine(FastEngine):
 
     def _preempt(self, victim: VllmSequence) -> None:
         """It keeps its tokens, the one in flight too, and may hit its own blocks when it returns."""
-        self._release(victim)
+        self._stop_running(victim)
+        self._free(victim)
+        self._changes += 1
         self._budget += victim.chunk
         victim.state = WAITING
         victim.computed = victim.chunk = 0
@@ -233,12 +255,13 @@ class VllmEngine(FastEngine):
 
     def _remove(self, sequence: Sequence) -> None:
         if sequence.state == RUNNING:
-            self._release(cast(VllmSequence, sequence))
+            self._stop_running(sequence)
+            self._free(sequence)
         self._stalled = False
 
-    def _release(self, sequence: VllmSequence) -> None:
-        self._stop_running(sequence)
-        self.pool.release(sequence.table, self._blocks(sequence.computed + sequence.chunk))
+    def _free(self, sequence: Sequence) -> None:
+        self.pool.release(cast(VllmSequence, sequence).table, self._blocks(sequence.computed + sequence.chunk))
+        self._stalled = False
 
     def _new_blocks(self, sequence: Sequence, tokens: i64) -> i64:
         return self._blocks(sequence.computed + tokens) - self._blocks(sequence.computed)

@@ -60,9 +60,9 @@ class Link:
             self._events.append(Tokens(self.now, ids, totals, []))
         self._totals = totals
 
-    def end(self, id: int, status: str, preemptions: int) -> None:
+    def end(self, id: int, status: str, preemptions: int, host_tokens: int = 0, storage_tokens: int = 0) -> None:
         """After its last tokens. The status is `completed`, `cancelled`, `queue-full` or `pool-too-small`."""
-        self._events.append(End(self.now, id, status, preemptions))
+        self._events.append(End(self.now, id, status, preemptions, host_tokens, storage_tokens))
 
     def _ask(self, message: Launch | Parked) -> bytes:
         self._connection.send_bytes(self._encode(message))

@@ -14,9 +14,9 @@ class Setup(Struct):
     memory_mib: int
     pages: int  # the pool, in the engine's blocks or pages; for vLLM with the null block
     page_size: int
-    ignore_eos: bool
     seed: int
     stages: int = 1
+    tiers: dict[str, Any] = {}  # the sizes and rates of the cache tiers, as the engine's driver needs them
 
 
 class Call(Struct, array_like=True, tag="call"):
@@ -30,6 +30,7 @@ class Call(Struct, array_like=True, tag="call"):
     max_tokens: int
     priority: int
     routing_key: str
+    ignore_eos: bool = False
 
     def prompt_ids(self) -> list[int]:
         ids: list[int] = []
@@ -62,6 +63,8 @@ class End(Struct, array_like=True, tag="end"):
     id: int
     status: str
     preemptions: int
+    host_tokens: int = 0  # of its cached tokens at first admission
+    storage_tokens: int = 0
 
 
 class Launch(Struct, array_like=True, tag="launch"):

@@ -66,7 +66,7 @@ def serve(setup: Setup, link: Link) -> None:
             f"SGLang made a pool of {scheduler.max_total_num_tokens:,} tokens, not {setup.pages * setup.page_size:,}"
         )
     scheduler.model_config.vocab_size = 1 << 31  # a token beyond the vocabulary would end its answer
-    sglang_hooks.replica = Replica(scheduler, link, setup.ignore_eos)
+    sglang_hooks.replica = Replica(scheduler, link)
     random.seed(setup.seed)
     if setup.stages > 1:
         run_micro_batches(scheduler, setup.stages)

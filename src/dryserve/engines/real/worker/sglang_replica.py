@@ -28,10 +28,9 @@ def _rid(id: int) -> str:
 
 
 class Replica:
-    def __init__(self, scheduler: Any, link: Link, ignore_eos: bool) -> None:
+    def __init__(self, scheduler: Any, link: Link) -> None:
         self._scheduler = scheduler
         self._link = link
-        self._ignore_eos = ignore_eos
         self._no_logits = LogitsProcessorOutput(next_token_logits=None)
         self._rested = False
         self._ready_at: deque[int] = deque()
@@ -92,7 +91,7 @@ class Replica:
 
     def _request(self, call: Call) -> Any:
         prompt = array("q", b"".join([arange(*tokens, dtype=int64).tobytes() for tokens in call.prompt]))
-        sampling = SamplingParams(max_new_tokens=call.max_tokens, ignore_eos=self._ignore_eos, temperature=0)
+        sampling = SamplingParams(max_new_tokens=call.max_tokens, ignore_eos=call.ignore_eos, temperature=0)
         sampling.normalize(None)
         if call.length < call.max_tokens:
             sampling.stop_token_ids = {call.answer + call.length - 1}

@@ -66,7 +66,6 @@ class Loop:
         self._core = build(setup)
         self._core.model_executor.link = self._link = link
         self._answers: dict[str, Answer] = self._core.model_executor.answers
-        self._ignore_eos = setup.ignore_eos
 
     def run(self) -> None:
         core = self._core
@@ -91,7 +90,7 @@ class Loop:
     def _add(self, call: Call) -> None:
         stop = [call.answer + call.length - 1] if call.length < call.max_tokens else None
         sampling = SamplingParams(
-            max_tokens=call.max_tokens, stop_token_ids=stop, ignore_eos=self._ignore_eos, detokenize=False
+            max_tokens=call.max_tokens, stop_token_ids=stop, ignore_eos=call.ignore_eos, detokenize=False
         )
         request = Request(
             _name(call.id),

@@ -1,0 +1,54 @@
+"""The virtual clock, and what waits on it."""
+
+from heapq import heappop, heappush
+from typing import Final
+
+from mypy_extensions import i64
+
+from dryserve.engines.base import NEVER
+
+# The order at one instant. Engines schedule last of all, since they do so only when advanced past it.
+COMPLETIONS: Final = 0
+CHANGES: Final = 1
+ARRIVALS: Final = 2
+
+
+class Actor:
+    """It has at most one wake-up pending."""
+
+    def __init__(self, phase: i64) -> None:
+        self.phase = phase
+        self.due = NEVER
+
+    def wake(self, now: int) -> None:
+        raise NotImplementedError
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0
+        self._events: list[tuple[int, int, Actor]] = []
+        self._count: i64 = 0
+
+    def set(self, actor: Actor, due: int) -> None:
+        if due != actor.due:
+            actor.due = due
+            if due < NEVER:
+                self._count += 1
+                heappush(self._events, (due, int(actor.phase << 56 | self._count), actor))
+
+    def skip_to(self, time: int) -> bool:
+        """Move on to `time` if nothing else is due by then, which spares an actor its turn through the heap."""
+        if self._events and self._events[0][0] <= time:
+            return False
+        self.now = time
+        return True
+
+    def run(self) -> None:
+        events = self._events
+        while events:
+            due, _, actor = heappop(events)
+            if actor.due == due:
+                actor.due = NEVER
+                self.now = max(self.now, due)
+                actor.wake(self.now)

@@ -1,0 +1,187 @@
+"""Separate prefill and decode: a request visits a replica of each pool, and its KV moves between them."""
+
+from collections.abc import Callable
+from typing import Final
+
+from mypy_extensions import i64
+
+from dryserve.cluster.clock import CHANGES, Actor, Clock
+from dryserve.cluster.pool import Member, Owner, Pool
+from dryserve.cluster.service import Service
+from dryserve.engines.base import Claim
+from dryserve.metrics.results import COMPLETED, UNKNOWN, Outcome, Results
+from dryserve.network.base import Network
+from dryserve.workload.request import Request
+
+DECODE_PORTS: Final = 1 << 20  # a decode replica's port on the network is its number plus this
+
+
+class _Side:
+    """A request's stay on one replica, and the KV memory that it holds there."""
+
+    def __init__(self, member: Member, claim: Claim) -> None:
+        self.member = member
+        self.claim = claim
+
+    def settle(self, prefill: Outcome, now: int) -> None:
+        if not self.member.failed:
+            self.member.read(now)
+            self.claim.settle(prefill, now)
+            self.member.watch()
+
+
+class _Passage(Actor):
+    """One attempt at a request. It wakes to take its next step, as engines cannot be touched while one reports."""
+
+    def __init__(self, request: Request, service: "Disaggregated") -> None:
+        super().__init__(CHANGES)
+        self.request = request
+        self.prompt = request.prompt_only()
+        self.service = service
+        self.prefill: Outcome | None = None
+        self.refusal: i64 = COMPLETED
+        self.sender: _Side | None = None
+        self.receiver: _Side | None = None
+        self.sent_to_prefill = False
+        self.sent_to_decode = False
+        self.moving = False
+        self.moved = False
+        self.abandoned = False
+
+    def wake(self, now: int) -> None:
+        self.service.proceed(self, now)
+
+
+class _Prefills(Owner):
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.passages: dict[Request, _Passage] = {}
+
+    def claimed(self, outcome: Outcome, claim: Claim, member: Member) -> None:
+        self.passages[outcome.request].sender = _Side(member, claim)
+
+    def ended(self, outcome: Outcome, status: i64, now: int) -> None:
+        passage = self.passages.pop(outcome.request)
+        passage.prefill = outcome
+        passage.refusal = status
+        self.clock.set(passage, self.clock.now)
+
+
+class _Transfers(Actor):
+    def __init__(self, clock: Clock, network: Network) -> None:
+        super().__init__(CHANGES)
+        self._clock = clock
+        self._network = network
+        self._moving: dict[int, _Passage] = {}
+
+    def start(self, passage: _Passage, source: int, target: int, size: float, now: int) -> None:
+        self._collect(now)
+        self._moving[self._network.start(source, target, size, now)] = passage
+        self._clock.set(self, self._network.next_event())
+
+    def wake(self, now: int) -> None:
+        self._collect(now)
+        self._clock.set(self, self._network.next_event())
+
+    def _collect(self, now: int) -> None:
+        for transfer in self._network.advance(now):
+            passage = self._moving.pop(transfer)
+            passage.moved = True
+            self._clock.set(passage, now)
+
+
+class Disaggregated(Service):
+    """SGLang reserves the decode side's memory before it prefills; vLLM prefills first, and the decode side pulls."""
+
+    def __init__(
+        self,
+        prefill: Pool,
+        decode: Pool,
+        network: Network,
+        kv_bytes: Callable[[int], float],
+        reserves_first: bool,
+        results: Results,
+    ) -> None:
+        super().__init__(decode)
+        self._clock = decode.clock
+        self._prefill = prefill
+        self._prefills = prefill.owner = _Prefills(decode.clock)
+        self._transfers = _Transfers(decode.clock, network)
+        self._kv_bytes = kv_bytes
+        self._reserves_first = reserves_first
+        self._results = results
+        self._passages: dict[Request, _Passage] = {}
+        prefill.ordered = decode.ordered = True
+
+    def dispatch(self, request: Request, now: int) -> None:
+        passage = self._passages[request] = _Passage(request, self)
+        self.proceed(passage, now)
+
+    def claimed(self, outcome: Outcome, claim: Claim, member: Member) -> None:
+        passage = self._passages[outcome.request]
+        passage.receiver = _Side(member, claim)
+        self._clock.set(passage, self._clock.now)
+
+    def ended(self, outcome: Outcome, status: i64, now: int) -> None:
+        self.lost(outcome.request)
+        super().ended(outcome, status, now)
+
+    def lost(self, request: Request) -> None:
+        passage = self._passages.pop(request)
+        passage.abandoned = True
+        if passage.sender is not None:
+            self._clock.set(passage, self._clock.now)
+
+    def proceed(self, passage: _Passage, now: int) -> None:
+        prefill, sender, receiver = passage.prefill, passage.sender, passage.receiver
+        if prefill is None:
+            if passage.abandoned or passage.sent_to_prefill:
+                return
+            if self._reserves_first and receiver is None:
+                self._send_to_decode(passage, now)
+            else:
+                self._send_to_prefill(passage, now)
+        elif passage.refusal != COMPLETED:
+            self._refuse(passage, prefill, now)
+        elif sender is None:
+            return
+        elif passage.abandoned or passage.moved:
+            passage.sender = None
+            sender.settle(prefill, now)
+            if receiver is not None and not passage.abandoned:
+                receiver.settle(prefill, now)
+        elif receiver is None:
+            self._send_to_decode(passage, now)
+        elif not passage.moving:
+            passage.moving = True
+            size = self._kv_bytes(receiver.claim.tokens)
+            self._transfers.start(passage, sender.member.number, DECODE_PORTS + receiver.member.number, size, now)
+
+    def _send_to_prefill(self, passage: _Passage, now: int) -> None:
+        passage.sent_to_prefill = True
+        self._prefills.passages[passage.prompt] = passage
+        self._prefill.choose(passage.prompt, now).submit(passage.prompt, now)
+
+    def _send_to_decode(self, passage: _Passage, now: int) -> None:
+        if passage.sent_to_decode:
+            return
+        passage.sent_to_decode = True
+        if self.pool.serving:
+            self.pool.choose(passage.request, now).submit(passage.request, now)
+        else:
+            self.lost(passage.request)
+            self.held.append(passage.request)
+
+    def _refuse(self, passage: _Passage, prefill: Outcome, now: int) -> None:
+        """The prefill side has turned the request away, or its client has left."""
+        if passage.abandoned:
+            return
+        receiver = passage.receiver
+        if receiver is None:
+            outcome = Outcome(passage.request, prefill.arrived_at)
+            self._results.add(outcome, passage.refusal, UNKNOWN, now)
+            self.ended(outcome, passage.refusal, now)
+        else:
+            receiver.member.read(now)
+            receiver.claim.refuse(passage.refusal, now)
+            receiver.member.watch()

@@ -1,0 +1,141 @@
+"""Replicas of one kind behind a router."""
+
+from collections.abc import Callable
+
+from mypy_extensions import i64
+
+from dryserve.cluster.clock import COMPLETIONS, Actor, Clock
+from dryserve.cluster.routers.base import Replica, Router
+from dryserve.engines.base import NEVER, Claim, Engine, Listener
+from dryserve.metrics.results import Outcome
+from dryserve.workload.request import Request
+
+
+class Owner:
+    """Whoever sends requests to a pool. Nothing here may advance an engine, as one is running."""
+
+    def ended(self, outcome: Outcome, status: i64, now: int) -> None:
+        raise NotImplementedError
+
+    def claimed(self, outcome: Outcome, claim: Claim, member: "Member") -> None:
+        """See `Listener.claimed`."""
+
+
+class Member(Replica):
+    """A replica as its pool runs it."""
+
+    def __init__(self, number: i64, engine: Engine, pool: "Pool") -> None:
+        super().__init__(number, engine)
+        self.pool = pool
+        self.failed = False
+        self.requests: dict[int, Request] = {}  # in flight, kept only where replicas can fail
+        self._alarm = _Alarm(self)
+        self._polled_at = -1
+        engine.listen(_Reports(self))
+
+    def read(self, now: int) -> Engine:
+        self.poll(now)
+        self.engine.advance(now)
+        return self.engine
+
+    def poll(self, now: int) -> None:
+        """Polls are made up for only when they are needed, or before the engine moves past one."""
+        period = self.pool.router.poll_period
+        if period and now - self._polled_at >= (period if self._polled_at >= 0 else 0):
+            self._polled_at = now - now % period
+            self.engine.advance(self._polled_at)
+            self.polled_queue = self.engine.queued()
+            self.polled_kv_usage = self.engine.kv_usage()
+
+    def submit(self, request: Request, now: int) -> None:
+        self.load += 1
+        if self.pool.can_fail:
+            self.requests[request.index] = request
+        self.read(now).submit(request, now)
+        self.watch()
+
+    def watch(self) -> None:
+        """Call after anything that may bring the engine's next event forward."""
+        if self.pool.ordered:
+            self.pool.clock.set(self._alarm, NEVER if self.failed else self.engine.next_event())
+
+
+class _Alarm(Actor):
+    def __init__(self, member: Member) -> None:
+        super().__init__(COMPLETIONS)
+        self._member = member
+
+    def wake(self, now: int) -> None:
+        self._member.read(now)
+        self._member.watch()
+
+
+class _Reports(Listener):
+    def __init__(self, member: Member) -> None:
+        super().__init__()
+        self._member = member
+
+    def first_token(self, request: Request) -> None:
+        self._member.pool.router.first_token(request, self._member)
+
+    def claimed(self, outcome: Outcome, claim: Claim) -> None:
+        self._member.pool.owner.claimed(outcome, claim, self._member)
+
+    def ended(self, outcome: Outcome, status: i64, now: int) -> None:
+        member = self._member
+        member.load -= 1
+        if member.pool.can_fail:
+            del member.requests[outcome.request.index]
+        member.pool.router.ended(outcome.request, member)
+        member.pool.owner.ended(outcome, status, now)
+
+
+class Pool:
+    """Unless `ordered`, nothing depends on when requests end, and a replica runs only when a request reaches it."""
+
+    def __init__(self, clock: Clock, router: Router, start: Callable[[int], Engine], replicas: int) -> None:
+        self.clock = clock
+        self.router = router
+        self.owner = Owner()
+        self.ordered = router.follows_replicas
+        self.can_fail = False
+        self.members: list[Member] = []  # by number
+        self.serving: list[Replica] = []
+        self._start = start
+        for number in range(replicas):
+            self.join(number)
+
+    def choose(self, request: Request, now: int) -> Member:
+        return self.members[self.router.route(request, self.serving, now).number]
+
+    def join(self, number: int) -> None:
+        """A new number, or that of a replica which has failed. It starts with an empty cache."""
+        member = Member(number, self._start(number), self)
+        self.members[number : number + 1] = [member]
+        self.serving.append(member)
+        if len(self.serving) > 1 and self.serving[-2].number > number:
+            self.serving.sort(key=lambda replica: replica.number)
+
+    def drain(self, number: int) -> None:
+        member = self.members[number]
+        if member in self.serving:
+            self.serving.remove(member)
+            self.router.left(member)
+
+    def fail(self, number: int, now: int) -> list[Request]:
+        """Returns the requests that it had."""
+        member = self.members[number]
+        if member.failed:
+            return []
+        member.read(now)
+        self.drain(number)
+        member.failed = True
+        member.watch()
+        for request in member.requests.values():
+            self.router.ended(request, member)
+        return list(member.requests.values())
+
+    def finish(self) -> None:
+        for member in self.members:
+            if not member.failed:
+                member.engine.advance(NEVER)

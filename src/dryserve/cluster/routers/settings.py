@@ -1,0 +1,5 @@
+"""The scenario's `router`."""
+
+from typing import Literal
+
+RouterSpec = Literal["round-robin"]

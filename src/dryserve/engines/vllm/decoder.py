@@ -1,0 +1,82 @@
+"""vLLM as the decode side of a pair: it allocates a prompt's blocks, pulls what it lacks, and recomputes one token."""
+
+from collections import deque
+from typing import cast
+
+from mypy_extensions import i64
+
+from dryserve.cost.base import Cost
+from dryserve.engines.sequence import DETACHED, ENDED, Sequence
+from dryserve.engines.vllm.scheduler import VllmEngine, VllmSequence
+from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.metrics.results import Results
+
+
+class VllmDecoder(VllmEngine):
+    """A request that is preempted here prefills here, as in vLLM."""
+
+    def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings, spans: bool) -> None:
+        super().__init__(replica, results, cost, settings, spans)
+        self._unplaced: deque[VllmSequence] = deque()
+        self._received: deque[VllmSequence] = deque()
+        self._no_room = False
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._aside += 1
+        sequence.state = DETACHED
+        self._unplaced.append(cast(VllmSequence, sequence))
+
+    def _received_kv(self, sequence: Sequence) -> None:
+        self._received.append(cast(VllmSequence, sequence))
+
+    def _horizon(self) -> i64:
+        has_slot = self.cohort.size < min(self._max_seqs, self._max_tokens)
+        return 0 if has_slot and (self._received or (self._unplaced and not self._no_room)) else super()._horizon()
+
+    def _schedule_waiting(self) -> None:
+        while self._received and self._has_slot():
+            sequence = self._received.popleft()
+            if sequence.state != ENDED:
+                self._resume(sequence)
+        super()._schedule_waiting()
+        self._no_room = self._queue_length() > 0
+        while self._unplaced and self._has_slot() and not self._no_room:
+            if self._unplaced[0].state == ENDED or self._place(self._unplaced[0]):
+                self._unplaced.popleft()
+            else:
+                self._no_room = True
+
+    def _has_slot(self) -> bool:
+        return self._budget > 0 and len(self.running) < self._max_seqs
+
+    def _place(self, sequence: VllmSequence) -> bool:
+        prompt = sequence.input_tokens
+        hit: i64 = 0
+        unused: i64 = 0
+        if self._caching:
+            self._publish_riders(sequence)
+            hit, unused = self.pool.lookup(sequence.table, (prompt - 1) // self._block_size)
+        if self._blocks(prompt) - hit + unused > self.pool.free:
+            return False
+        self.pool.reuse(sequence.table, hit)
+        self.pool.allocate(self._blocks(prompt) - hit)
+        sequence.computed = prompt
+        self._claim(sequence, prompt - hit * self._block_size)
+        return True
+
+    def _resume(self, sequence: VllmSequence) -> None:
+        self._aside -= 1
+        sequence.computed -= 1
+        self._join_running(sequence)
+        self._grant(sequence, 1, 0)
+        self._commit(sequence)
+
+    def _remove(self, sequence: Sequence) -> None:
+        if sequence.state == DETACHED:
+            self._aside -= 1
+            self._free(sequence)
+        super()._remove(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        super()._free(sequence)
+        self._no_room = False
