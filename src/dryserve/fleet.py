@@ -47,7 +47,7 @@ class Fleet:
         settings = deployment.settings
         page = settings.block_size if isinstance(settings, VllmSettings) else settings.page_size
         router = build_router(scenario.router, scenario.seed, page, deployment.kv_tokens, own)
-        return Pool(self.clock, router, start, replicas)
+        return Pool(self.clock, router, start, replicas, deployment is self.prefill)
 
     def _pair(self, scenario: Scenario, decode: Deployment, pool: Pool, results: Results, starter: Starter) -> Service:
         from dryserve.deployment.transfer import kv_bytes, transfer_network

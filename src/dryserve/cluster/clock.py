@@ -14,10 +14,10 @@ ARRIVALS: Final = 2
 
 
 class Actor:
-    """It has at most one wake-up pending."""
+    """It has at most one wake-up pending. Within a phase, actors wake by `order` and then as they were set."""
 
-    def __init__(self, phase: i64) -> None:
-        self.phase = phase
+    def __init__(self, phase: i64, order: i64 = 0) -> None:
+        self.rank = phase << 60 | order << 40
         self.due = NEVER
 
     def wake(self, now: int) -> None:
@@ -35,7 +35,7 @@ class Clock:
             actor.due = due
             if due < NEVER:
                 self._count += 1
-                heappush(self._events, (due, int(actor.phase << 56 | self._count), actor))
+                heappush(self._events, (due, int(actor.rank | self._count), actor))
 
     def skip_to(self, time: int) -> bool:
         """Move on to `time` if nothing else is due by then, which spares an actor its turn through the heap."""

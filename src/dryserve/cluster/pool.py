@@ -62,7 +62,7 @@ class Member(Replica):
 
 class _Alarm(Actor):
     def __init__(self, member: Member) -> None:
-        super().__init__(COMPLETIONS)
+        super().__init__(COMPLETIONS, member.number << 1 | (1 if member.pool.prefills else 0))
         self._member = member
 
     def wake(self, now: int) -> None:
@@ -93,7 +93,10 @@ class _Reports(Listener):
 class Pool:
     """Unless `ordered`, nothing depends on when requests end, and a replica runs only when a request reaches it."""
 
-    def __init__(self, clock: Clock, router: Router, start: Callable[[int], Engine], replicas: int) -> None:
+    def __init__(
+        self, clock: Clock, router: Router, start: Callable[[int], Engine], replicas: int, prefills: bool
+    ) -> None:
+        self.prefills = prefills  # whether that is all its replicas do
         self.clock = clock
         self.router = router
         self.owner = Owner()

@@ -67,6 +67,7 @@ class SglangDecoder(SglangEngine):
         if self._holders and (needed > self.cache.free or self._holders >= self._max_running):
             return False
         self.cache.free -= self.cache.ceil(tokens)
+        self.cache.lock(sequence.node)
         self._holders += 1
         sequence.computed = tokens
         sequence.state = DETACHED
