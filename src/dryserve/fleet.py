@@ -33,7 +33,7 @@ class Fleet:
         role = WHOLE if self.prefill is None else DECODE
         pool = self._pool(scenario, deployment, starter(deployment, results, role), scenario.replicas, router)
         self.service = (
-            Service(pool) if self.prefill is None else self._pair(scenario, deployment, pool, results, starter)
+            Service(pool) if self.prefill is None else self._pair(scenario, deployment, pool, results, starter, router)
         )
         # Replicas that share storage must take their turns in order of time.
         pool.ordered = pool.ordered or deployment.shares_storage
@@ -46,10 +46,13 @@ class Fleet:
     ) -> Pool:
         settings = deployment.settings
         page = settings.block_size if isinstance(settings, VllmSettings) else settings.page_size
-        router = build_router(scenario.router, scenario.seed, page, deployment.kv_tokens, own)
+        phase = "both" if self.prefill is None else "prefill" if deployment is self.prefill else "decode"
+        router = build_router(scenario.router, scenario.seed, page, deployment.kv_tokens, own, phase)
         return Pool(self.clock, router, start, replicas, deployment is self.prefill)
 
-    def _pair(self, scenario: Scenario, decode: Deployment, pool: Pool, results: Results, starter: Starter) -> Service:
+    def _pair(
+        self, scenario: Scenario, decode: Deployment, pool: Pool, results: Results, starter: Starter, router: object
+    ) -> Service:
         from dryserve.deployment.transfer import kv_bytes, transfer_network
 
         assert scenario.prefill is not None and self.prefill is not None
@@ -57,7 +60,7 @@ class Fleet:
         self.gpus += replicas * self.prefill.gpus
         start = starter(self.prefill, Discarded(results), PREFILL)
         own = structs.replace(scenario, router=scenario.prefill.router or scenario.router)
-        prefill = self._pool(own, self.prefill, start, replicas, None)
+        prefill = self._pool(own, self.prefill, start, replicas, None if scenario.prefill.router else router)
         network = transfer_network(scenario, self.prefill, decode, self.gpus)
         return Disaggregated(prefill, pool, network, kv_bytes(decode), scenario.serve.engine == "sglang", results)
 

@@ -15,9 +15,6 @@ from dryserve.scenario.secrets import shown_name
 
 # Keys and values of the design that are still to come.
 NOT_BUILT_KEYS = {("network",), ("search",), ("workload", "agents")}
-NOT_BUILT_VALUES: dict[KeyPath, tuple[str, ...]] = {
-    ("router",): ("random", "least-loaded", "power-of-two", "sticky", "cache-aware", "dynamo-kv", "llm-d"),
-}
 # Mappings whose keys are the user's own names.
 _OWN_NAMES = {("workload", "where"), ("workload", "columns")}
 _OTHER_FORMS: dict[KeyPath, list[str]] = {("predictor",): ["{steps: FILE}"]}
@@ -36,6 +33,9 @@ def conform(value: Any, expected: types.Type, path: KeyPath = ()) -> Any:
         raise KeyProblem(path[:1], f"{path[0]} is nested more than {MAX_DEPTH} levels deep.")
     options = _options(expected)
     if isinstance(value, Mapping):
+        named = {str(one.tag): one for one in options if isinstance(one, types.StructType) and one.tag}
+        if named:
+            return _named_struct(value, named, path)
         for option in options:
             if isinstance(option, types.StructType):
                 return _struct(value, option, path)
@@ -77,6 +77,16 @@ def _struct(mapping: Mapping[Any, Any], struct: types.StructType, path: KeyPath)
         if value is not None:  # a key with nothing after it keeps its default
             result[key] = value
     return result
+
+
+def _named_struct(mapping: Mapping[Any, Any], structs: dict[str, types.StructType], path: KeyPath) -> dict[str, Any]:
+    """A mapping whose `name` says which settings it takes."""
+    keys = _folded(mapping, path)
+    name = _name(str(keys.pop("name", "")), list(structs), (*path, "name"))
+    if keys and not structs[name].fields:
+        key = next(iter(keys))
+        raise KeyProblem((*path, key), f"unknown key {'.'.join((*path, shown_name(key)))}: {name} has no settings.")
+    return {"name": name} | _struct(keys, structs[name], path)
 
 
 def _unknown(key: str, fields: dict[str, types.Type], path: KeyPath) -> str:
@@ -135,7 +145,4 @@ def _name(text: str, names: list[str], path: KeyPath) -> str:
         if fold(name) == fold(text):
             return name
     key, choices = ".".join(path), " or ".join(names + _OTHER_FORMS.get(path, []))
-    planned = NOT_BUILT_VALUES.get(path, ())
-    if fold(text) in map(fold, planned):
-        raise KeyProblem(path, f"{key}: {text} is not supported by this version of dryserve. Use {choices}.")
     raise KeyProblem(path, f"{key} must be {choices}.{did_you_mean(text[:100], names) if len(names) > 1 else ''}")

@@ -136,6 +136,8 @@ def _replaced(mapping: Any, names: list[str], value: Any) -> dict[str, Any]:
     """A copy of `mapping` with one nested key set, whichever way it was spelt there."""
     copy = dict(mapping) if isinstance(mapping, Mapping) else {}
     key = names[0] if names[0] in copy else next((old for old in copy if fold(str(old)) == fold(names[0])), names[0])
+    if names[1:] and fold(names[0]) == "router" and isinstance(copy.get(key), str):
+        copy[key] = {"name": copy[key]}
     copy[key] = _replaced(copy.get(key), names[1:], value) if names[1:] else value
     return copy
 

@@ -16,6 +16,7 @@ class Run:
         self.start = start
         self.depth: i64 = 0 if parent is None else parent.depth + 1
         self.answers: i64 = 0  # how many requests have this run as their text
+        self.label: i64 = -1  # what a router hashes in place of its tokens
 
     def lineage(self) -> "list[Run]":
         """The runs that make up this text, from the first token on; each is at the index of its depth."""
