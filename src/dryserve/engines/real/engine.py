@@ -12,11 +12,24 @@ from dryserve.cost.base import Batch, Cost
 from dryserve.engines.base import NEVER
 from dryserve.engines.door import Door
 from dryserve.engines.real.launcher import Launcher
-from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked, Price, Setup, Tokens
+from dryserve.engines.real.worker.protocol import (
+    Call,
+    Cancel,
+    End,
+    Failure,
+    Go,
+    Launch,
+    Parked,
+    Price,
+    Probe,
+    Reading,
+    Setup,
+    Tokens,
+)
 from dryserve.engines.server import Server, gap
 from dryserve.errors import InputError
 from dryserve.metrics.results import CANCELLED, STATUSES, UNKNOWN, Outcome, Results, leaving_status
-from dryserve.workload.request import Run
+from dryserve.workload.request import Request, Run
 
 _FIRST_TOKEN_ID: Final = 1 << 20  # above any vocabulary
 
@@ -30,17 +43,27 @@ class RealEngine(Server):
         super().__init__(replica, results, cost, door, setup.stages)
         self._launcher = launcher
         self._connection: Connection = launcher.start_replica(setup)
-        self._decode = json.Decoder(Launch | Parked | Failure).decode
+        self._decode = json.Decoder(Launch | Parked | Reading | Failure).decode
         self._streams_itself = launcher.engine == "sglang"
         self._outcomes: dict[int, Outcome] = {}
         self._serials: dict[Run, int] = {}
         self._inbox: list[Call | Cancel] = []
         self._events: deque[Tokens | End] = deque()
         self._started = False
+        self._advanced_to = 0
         self._pending: Launch | None = None  # a step that waits for its price
 
     def close(self) -> None:
         self._connection.close()
+
+    def queued(self) -> i64:
+        return self._probe([]).queued
+
+    def kv_usage(self) -> float:
+        return self._probe([]).kv_usage
+
+    def cached(self, request: Request) -> tuple[i64, i64, i64]:
+        return self._probe(self._ranges(request) if request.input_tokens else []).cached, 0, 0
 
     def propose(self, now: int) -> Batch:
         self.now = now
@@ -58,9 +81,7 @@ class RealEngine(Server):
         request = outcome.request
         self._outcomes[request.index] = outcome
         prompt = request.input_tokens
-        runs = request.text.at(prompt - 1).lineage()
-        ends = [int(run.start) for run in runs[1:]] + [int(prompt)]
-        ranges = [(self._token(run, run.start), self._token(run, ends[run.depth])) for run in runs]
+        ranges = self._ranges(request)
         cap = self.door.max_tokens(request)
         answer = self._token(request.text, prompt)
         length = min(request.output_tokens, cap)
@@ -78,6 +99,19 @@ class RealEngine(Server):
             )
         )
 
+    def _ranges(self, request: Request) -> list[tuple[int, int]]:
+        runs = request.text.at(request.input_tokens - 1).lineage()
+        ends = [int(run.start) for run in runs[1:]] + [int(request.input_tokens)]
+        return [(self._token(run, run.start), self._token(run, ends[run.depth])) for run in runs]
+
+    def _probe(self, prompt: list[tuple[int, int]]) -> Reading:
+        if not self._started:
+            return Reading(0, 0.0, 0)
+        self._send(json.encode(Probe(self._advanced_to, prompt)))
+        reading = self._receive()
+        assert isinstance(reading, Reading)
+        return reading
+
     def _token(self, run: Run, position: int) -> int:
         return _FIRST_TOKEN_ID + self._serials.setdefault(run, len(self._serials)) + position
 
@@ -90,6 +124,7 @@ class RealEngine(Server):
         return NEVER if self.idle or self.led else self.now + 1
 
     def _run(self, until: int) -> None:
+        self._advanced_to = until
         self._apply(until)
         while not self.idle and self.now < until and not self.led:
             self._go(until)
@@ -108,14 +143,15 @@ class RealEngine(Server):
 
     def _read(self) -> None:
         message = self._receive()
+        assert not isinstance(message, Reading)
         self._events.extend(message.events)
         self.now = message.now
         self.idle = isinstance(message, Parked) and message.idle and not self._inbox
         self._pending = message if isinstance(message, Launch) else None
 
-    def _receive(self) -> Launch | Parked:
+    def _receive(self) -> Launch | Parked | Reading:
         try:
-            message: Launch | Parked | Failure = self._decode(self._connection.recv_bytes())
+            message: Launch | Parked | Reading | Failure = self._decode(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             message = Failure(f"its process ended. {self._launcher.log()[-300:].strip()}")
         if isinstance(message, Failure):

@@ -2,10 +2,12 @@
 
 from multiprocessing.connection import Connection
 from operator import sub
+from typing import Any
 
 from msgspec import json
 
-from .protocol import Call, Cancel, End, Go, Launch, Parked, Price, Tokens
+from .probes import Probes
+from .protocol import Call, Cancel, End, Go, Launch, Parked, Price, Probe, Reading, Tokens, token_ids
 
 
 class UnsupportedError(Exception):
@@ -17,10 +19,13 @@ class Link:
 
     def __init__(self, connection: Connection) -> None:
         self.now = 0
+        self.probes: Probes | None = None  # set by the driver
+        self._load_before: tuple[int, float] | None = None  # a result that lies past `_until`
         self._until = 0
         self._connection = connection
         self._events: list[Tokens | End] = []
         self._encode = json.Encoder().encode
+        self._decode = json.Decoder(Go | Price | Probe).decode
         self._gpu_free_at = 0
         self._price = Price(0, 0, 0, 0)
         self._rows: list[int] = []  # of the last step
@@ -30,7 +35,8 @@ class Link:
         """Call wherever the scheduler reads its input. If it is `idle`, time jumps to the next message."""
         if self.now < self._until and not idle:
             return []
-        go = json.decode(self._ask(Parked(self.now, self._events, idle)), type=Go)
+        go: Go = self._ask(Parked(self.now, self._events, idle))
+        self._load_before = None
         self.now, self._until = go.now, go.until
         return go.messages
 
@@ -42,7 +48,7 @@ class Link:
             price.gpu += price.slope
         else:
             launch = Launch(self.now, self._events, rows)
-            price = self._price = json.decode(self._ask(launch), type=Price)
+            price = self._price = self._ask(launch)
         self._rows = rows
         self.now += price.host
         self._gpu_free_at = price.end or max(self.now, self._gpu_free_at) + price.gpu
@@ -51,6 +57,8 @@ class Link:
     def wait(self, until: int) -> None:
         if until > self.now:
             self.now = until
+        if self.now > self._until and self.probes is not None:
+            self._load_before = self.probes.load()
 
     def tokens(self, ids: list[int], totals: list[int]) -> None:
         last = self._events[-1] if self._events and self.now <= self._until else None
@@ -64,10 +72,18 @@ class Link:
         """After its last tokens. The status is `completed`, `cancelled`, `queue-full` or `pool-too-small`."""
         self._events.append(End(self.now, id, status, preemptions, host_tokens, storage_tokens))
 
-    def _ask(self, message: Launch | Parked) -> bytes:
+    def _ask(self, message: Launch | Parked) -> Any:
         self._connection.send_bytes(self._encode(message))
         self._events.clear()
-        return self._connection.recv_bytes()
+        while isinstance(answer := self._decode(self._connection.recv_bytes()), Probe):
+            self._connection.send_bytes(self._encode(self._read(answer)))
+        return answer
+
+    def _read(self, probe: Probe) -> Reading:
+        """The scheduler has already taken the result of its last step, which a router must not see early."""
+        assert self.probes is not None
+        load = self._load_before if self._load_before and probe.at < self.now else self.probes.load()
+        return Reading(*load, self.probes.cached(token_ids(probe.prompt)) if probe.prompt else 0)
 
 
 def _decodes_on(before: list[int], rows: list[int]) -> bool:

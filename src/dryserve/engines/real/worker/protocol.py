@@ -33,17 +33,21 @@ class Call(Struct, array_like=True, tag="call"):
     ignore_eos: bool = False
 
     def prompt_ids(self) -> list[int]:
-        ids: list[int] = []
-        for start, stop in self.prompt:
-            ids += range(start, stop)
-        return ids
+        return token_ids(self.prompt)
+
+
+def token_ids(ranges: list[tuple[int, int]]) -> list[int]:
+    ids: list[int] = []
+    for start, stop in ranges:
+        ids += range(start, stop)
+    return ids
 
 
 class Cancel(Struct, array_like=True, tag="cancel"):
     id: int
 
 
-class Go(Struct, array_like=True):
+class Go(Struct, array_like=True, tag="go"):
     """The answer to Parked: nothing else arrives before `until`."""
 
     now: int
@@ -75,7 +79,7 @@ class Launch(Struct, array_like=True, tag="launch"):
     rows: list[int]  # id, new tokens and context with them, for each request in turn
 
 
-class Price(Struct, array_like=True):
+class Price(Struct, array_like=True, tag="price"):
     """What a step takes. Up to `repeats` decodes of the same requests may follow unasked, each `slope` longer."""
 
     host: int
@@ -91,6 +95,19 @@ class Parked(Struct, array_like=True, tag="parked"):
     now: int
     events: list[Tokens | End]
     idle: bool
+
+
+class Probe(Struct, array_like=True, tag="probe"):
+    """A router's question, which may come before a Go or a Price. Answered with a Reading."""
+
+    at: int
+    prompt: list[tuple[int, int]]  # as a Call's, or empty
+
+
+class Reading(Struct, array_like=True, tag="reading"):
+    queued: int
+    kv_usage: float
+    cached: int
 
 
 class Failure(Struct, array_like=True, tag="failure"):

@@ -14,6 +14,7 @@ from msgspec import json, structs
 
 from . import stand_ins
 from .link import Link, UnsupportedError
+from .probes import SglangProbes
 from .protocol import Setup
 
 _LOCAL_FLAGS = {
@@ -67,6 +68,7 @@ def serve(setup: Setup, link: Link) -> None:
         )
     scheduler.model_config.vocab_size = 1 << 31  # a token beyond the vocabulary would end its answer
     sglang_hooks.replica = Replica(scheduler, link)
+    link.probes = SglangProbes(scheduler)
     random.seed(setup.seed)
     if setup.stages > 1:
         run_micro_batches(scheduler, setup.stages)

@@ -11,6 +11,7 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.request import Request
 
 from .link import Link, UnsupportedError
+from .probes import VllmProbes
 from .protocol import Call, Setup
 from .vllm_executor import Answer, SimulatedExecutor
 from .vllm_platform import SimulatedPlatform
@@ -65,6 +66,7 @@ class Loop:
     def __init__(self, setup: Setup, link: Link) -> None:
         self._core = build(setup)
         self._core.model_executor.link = self._link = link
+        link.probes = VllmProbes(self._core)
         self._answers: dict[str, Answer] = self._core.model_executor.answers
 
     def run(self) -> None:

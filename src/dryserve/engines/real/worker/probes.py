@@ -1,0 +1,44 @@
+"""What routers read of a real scheduler. Nothing here may change it, not even the order of its evictions."""
+
+from array import array
+from typing import Any, Protocol
+
+
+class Probes(Protocol):
+    def load(self) -> tuple[int, float]:
+        """The requests that wait, and the share of the pool that requests hold."""
+
+    def cached(self, prompt: list[int]) -> int:
+        """The tokens of a prompt that are on the GPU."""
+
+
+class VllmProbes:
+    def __init__(self, core: Any) -> None:
+        self._scheduler = core.scheduler
+        self._hasher = core.request_block_hasher
+
+    def load(self) -> tuple[int, float]:
+        return self._scheduler.get_request_counts()[1], self._scheduler.kv_cache_manager.usage
+
+    def cached(self, prompt: list[int]) -> int:
+        from vllm.sampling_params import SamplingParams
+        from vllm.v1.request import Request
+
+        request = Request("probe", prompt, SamplingParams(), pooling_params=None, block_hasher=self._hasher)
+        coordinator = self._scheduler.kv_cache_manager.coordinator
+        return int(coordinator.find_longest_cache_hit(request.block_hashes, len(prompt))[1])
+
+
+class SglangProbes:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+
+    def load(self) -> tuple[int, float]:
+        scheduler = self._scheduler
+        spare = scheduler.token_to_kv_pool_allocator.available_size() + scheduler.tree_cache.evictable_size()
+        return len(scheduler.waiting_queue), 1.0 - spare / scheduler.max_total_num_tokens
+
+    def cached(self, prompt: list[int]) -> int:
+        from sglang.srt.mem_cache.radix_cache import RadixKey
+
+        return int(self._scheduler.tree_cache.tree_core.match_full_device_prefix(RadixKey(array("q", prompt)))[0])
