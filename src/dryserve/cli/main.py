@@ -14,6 +14,9 @@ _GROUPS = {
         "verify": "compare the fast scheduler with the real one, step by step",
         "engines": "install or list the real vLLM and SGLang schedulers",
     },
+    "get traffic": {
+        "trace": "describe a trace, or make a workload from two scrapes of a server's /metrics",
+    },
     "match my hardware": {
         "compare": "put predictions beside the results of a benchmark client",
         "calibrate": "fit a profile to the results of a benchmark client",

@@ -1,0 +1,1 @@
+"""What traffic looks like before any simulation, and workloads that match a live server."""
