@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import dryserve
+from dryserve.cluster.routers import base
 from dryserve.cluster.routers.base import Replica
 from dryserve.cluster.routers.build import build_router
 from dryserve.engines.base import Engine
@@ -132,6 +133,24 @@ def test_dynamo_weighs_a_hit_against_the_kv_in_use(places):
     assert places(rows, "dynamo-kv", decode_active_request_weight=33) == "XY"
     assert places(rows, "dynamo-kv", decode_active_request_weight=31) == "XX"
     assert places(rows, "dynamo-kv", temperature=100) == "XX XY"
+
+
+@pytest.mark.skipif(not base.__file__.endswith(".py"), reason="a compiled class takes no stand-in")
+@pytest.mark.parametrize(
+    ("settings", "chosen"),
+    [({}, 1), ({"host_cache_hit_weight": 0.5}, 0), ({"disk_cache_hit_weight": 0.5}, 2)],
+)
+def test_dynamo_credits_each_tier_by_its_weight(settings, chosen):
+    class Holding(Replica):
+        def read(self, now):
+            return self
+
+        def cached(self, request):
+            return [(500, 0, 0), (0, 800, 0), (0, 0, 1600)][self.number]
+
+    router = build_router(load_scenario(BASE | {"router": {"name": "dynamo-kv", **settings}}).router, 0, 16, 10_000)
+    fleet = [Holding(number, Engine()) for number in range(3)]
+    assert router.route(Request(0, 0, Run(), 1600, 1, 1), fleet, 0).number == chosen
 
 
 def test_dynamo_counts_a_prefill_until_its_first_token(places):
