@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import dryserve
 from dryserve.cli.main import main
 from dryserve.report.traffic import format_description
 from dryserve.traffic.describe import describe
@@ -10,6 +11,7 @@ from dryserve.workload.request import Program, Request, Run, Traffic, TrafficCla
 from dryserve.workload.spec import WorkloadSpec
 
 SECOND = 10**9
+interpreted = pytest.mark.skipif(hasattr(Workload, "__mypyc_attrs__"), reason="subclasses a compiled class")
 
 
 class Listed(Workload):
@@ -38,6 +40,7 @@ def trace(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
+@interpreted
 def test_programs_and_classes():
     single = Request(0, 3 * SECOND, Run(), 200, 1, 1)
     single.group = 1
@@ -54,6 +57,7 @@ def test_programs_and_classes():
     assert "\x1b" not in text
 
 
+@interpreted
 def test_a_closed_loop_has_no_times():
     found = describe(Traffic([Listed([diamond(0), diamond(0), diamond(0)], concurrency=2)], []))
     assert (found["requests"], found["span_s"], found["rate"]) == (12, None, None)
@@ -90,3 +94,16 @@ def test_a_scenario_needs_no_deployment(tmp_path, capsys):
     path.write_text("workload: {requests: 9, input_tokens: 100, output_tokens: 1, shared_prefix: {tokens: 40}}")
     found = trace(capsys, path, "--set", "requests=4")
     assert (found["span_s"], found["cache"]["unlimited_hit_rate"]) == (0, 0.3)
+
+
+@pytest.mark.parametrize("loop", [{}, {"concurrency": 2}])
+def test_agents_are_described_as_they_run(tmp_path, capsys, loop):
+    workload = {"agents": {"preset": "coding-agent", "programs": 6, "subagent_share": 0.1}} | loop
+    path = tmp_path / "scenario.yaml"
+    path.write_text(
+        json.dumps({"gpu": "h100-sxm", "serve": "vllm serve meta-llama/Llama-3.1-8B-Instruct", "workload": workload})
+    )
+    found, summary = trace(capsys, path), dryserve.simulate(path, {"kv_tokens": 10**7}).summary
+    assert (found["requests"], found["programs"]["count"]) == (summary["completed"], summary["completed_tasks"])
+    assert found["programs"]["forks"]
+    assert found["cache"]["unlimited_hit_rate"] == pytest.approx(summary["cache_hit_rate"], abs=0.005)
