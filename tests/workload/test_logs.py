@@ -116,11 +116,6 @@ def test_a_rate_replaces_the_times_and_a_shared_prefix_adds_reuse(tmp_path):
     assert (requests[1].arrival_ns, hits(requests), workload.knows_prefixes) == (100_000_000, [0, 5], True)
 
 
-def test_a_class_column_is_reported_as_not_modelled(tmp_path):
-    workload = opened(write(tmp_path, "t,in,out,tier\n0,1,1,free\n"), columns=COLUMNS | {"class": "tier"}, rate=1)
-    assert "not modelled" in workload.notes[0]
-
-
 @pytest.mark.parametrize("jitter", [0, 3, 3000, 10**6])
 @pytest.mark.parametrize("kept_cells", [0, 10**6])
 def test_rows_are_sorted_stably_whether_kept_or_streamed(tmp_path, jitter, kept_cells):

@@ -158,6 +158,14 @@ def _splits(kind: Attention, tp: int) -> bool:
 
 def typical_tokens(workload: WorkloadSpec | None) -> int:
     """The context of a running request: its prompt, and half its answer."""
+    if workload is not None and workload.classes:
+        known = list(filter(None, map(typical_tokens, workload.classes.values())))
+        return sum(known) // max(1, len(known))
+    if workload is not None and (agents := workload.agents):
+        tools, answer = _mean(agents.tool_calls), _mean(agents.answer_tokens)
+        turn = _mean(agents.message_tokens) + answer + tools * (_mean(agents.tool_result_tokens) + answer)
+        grown = min(_mean(agents.turns) * turn, agents.context_tokens - agents.system_tokens)
+        return max(1, round(agents.system_tokens + (grown + _mean(agents.message_tokens)) / 2))
     if workload is None or not (workload.input_tokens and workload.output_tokens):
         return 0
     return max(1, round(_mean(workload.input_tokens) + _mean(workload.output_tokens) / 2))

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import inspect as types
@@ -12,11 +12,15 @@ from dryserve.errors import did_you_mean
 from dryserve.scenario.arguments import BOOLEANS
 from dryserve.scenario.document import MAX_DEPTH, KeyPath, Plain, fold, scalar
 from dryserve.scenario.secrets import shown_name
+from dryserve.workload.presets import with_preset
+from dryserve.workload.spec import PRESETS, Agents, ClassSpec, WorkloadSpec
 
 # Keys and values of the design that are still to come.
-NOT_BUILT_KEYS = {("network",), ("search",), ("workload", "agents")}
+NOT_BUILT_KEYS = {("network",), ("search",)}
 # Mappings whose keys are the user's own names.
-_OWN_NAMES = {("workload", "where"), ("workload", "columns")}
+_OWN_NAMES = {("where",), ("columns",), ("classes",)}
+# Mappings that may be written as the text of one key.
+_SHORT_FORMS: dict[type, str] = {WorkloadSpec: "agents", ClassSpec: "agents", Agents: "preset"}
 _OTHER_FORMS: dict[KeyPath, list[str]] = {("predictor",): ["{steps: FILE}"]}
 _ANY = types.AnyType()
 
@@ -32,6 +36,10 @@ def conform(value: Any, expected: types.Type, path: KeyPath = ()) -> Any:
     if len(path) > MAX_DEPTH:
         raise KeyProblem(path[:1], f"{path[0]} is nested more than {MAX_DEPTH} levels deep.")
     options = _options(expected)
+    if isinstance(value, str) and scalar(value) is not None:
+        for option in options:
+            if isinstance(option, types.StructType) and option.cls in _SHORT_FORMS:
+                value = {_SHORT_FORMS[option.cls]: _name(str(value), list(PRESETS), path, ["a mapping of keys"])}
     if isinstance(value, Mapping):
         named = {str(one.tag): one for one in options if isinstance(one, types.StructType) and one.tag}
         if named:
@@ -40,13 +48,20 @@ def conform(value: Any, expected: types.Type, path: KeyPath = ()) -> Any:
             if isinstance(option, types.StructType):
                 return _struct(value, option, path)
         inner = next((option.value_type for option in options if isinstance(option, types.DictType)), _ANY)
-        if path[:2] in _OWN_NAMES:
+        if _in_workload(path)[:1] in _OWN_NAMES:
             return {str(key): conform(item, inner, (*path, fold(str(key)))) for key, item in value.items()}
         return {key: conform(item, inner, (*path, key)) for key, item in _folded(value, path).items()}
     if isinstance(value, list | tuple):
         inner = next((option.item_type for option in options if isinstance(option, types.CollectionType)), _ANY)
         return [conform(item, inner, (*path, "")) for item in value]
     return _scalar(value, options, path)
+
+
+def _in_workload(path: KeyPath) -> KeyPath:
+    """The rest of a path that leads into the workload or one of its classes."""
+    if path[:2] == ("workload", "classes") and len(path) > 2:
+        return path[3:]
+    return path[1:] if path[:1] == ("workload",) else ()
 
 
 def _options(expected: types.Type) -> list[types.Type]:
@@ -76,7 +91,7 @@ def _struct(mapping: Mapping[Any, Any], struct: types.StructType, path: KeyPath)
         value = conform(value, fields[key], (*path, key))
         if value is not None:  # a key with nothing after it keeps its default
             result[key] = value
-    return result
+    return with_preset(result) if struct.cls is Agents else result
 
 
 def _named_struct(mapping: Mapping[Any, Any], structs: dict[str, types.StructType], path: KeyPath) -> dict[str, Any]:
@@ -140,9 +155,9 @@ def _text(text: str, options: list[types.Type], kinds: set[type], path: KeyPath)
     return _name(text, names, path) if names else str(text)
 
 
-def _name(text: str, names: list[str], path: KeyPath) -> str:
+def _name(text: str, names: list[str], path: KeyPath, others: Sequence[str] = ()) -> str:
     for name in names:
         if fold(name) == fold(text):
             return name
-    key, choices = ".".join(path), " or ".join(names + _OTHER_FORMS.get(path, []))
+    key, choices = ".".join(path), " or ".join([*names, *others, *_OTHER_FORMS.get(path, [])])
     raise KeyProblem(path, f"{key} must be {choices}.{did_you_mean(text[:100], names) if len(names) > 1 else ''}")

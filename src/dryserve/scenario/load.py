@@ -16,6 +16,7 @@ from dryserve.scenario.document import MAX_DEPTH, KeyPath, fold, parse_yaml, rea
 from dryserve.scenario.parse import OverrideError, parse_command
 from dryserve.scenario.schema import Prefill, Scenario
 from dryserve.scenario.secrets import shown_name
+from dryserve.workload.spec import PRESETS, ClassSpec
 
 _EXAMPLES = {"gpu": "gpu: h100-sxm", "serve": "serve: vllm serve Qwen/Qwen3-8B"}
 _PATH_KEYS: list[KeyPath] = [("workload", "trace"), ("predictor", "steps"), ("profile",)]
@@ -132,13 +133,15 @@ class _Draft:
         return f"{self.name}:{self.lines[path]}" if path else self.name
 
 
-def _replaced(mapping: Any, names: list[str], value: Any) -> dict[str, Any]:
+def _replaced(mapping: Any, names: list[str], value: Any, parent: str = "") -> dict[str, Any]:
     """A copy of `mapping` with one nested key set, whichever way it was spelt there."""
     copy = dict(mapping) if isinstance(mapping, Mapping) else {}
+    if isinstance(mapping, str) and fold(mapping) in map(fold, PRESETS) and fold(names[0]) != "trace":
+        copy = {"preset" if fold(parent) == "agents" else "agents": mapping}
     key = names[0] if names[0] in copy else next((old for old in copy if fold(str(old)) == fold(names[0])), names[0])
     if names[1:] and fold(names[0]) == "router" and isinstance(copy.get(key), str):
         copy[key] = {"name": copy[key]}
-    copy[key] = _replaced(copy.get(key), names[1:], value) if names[1:] else value
+    copy[key] = _replaced(copy.get(key), names[1:], value, names[0]) if names[1:] else value
     return copy
 
 
@@ -173,11 +176,8 @@ def _build(draft: _Draft) -> Scenario:
         place = ("prefill", "serve") if own else ("serve",)
         prefill["serve"] = _command(draft, place, prefill.get("serve", written), version, flags)
     for key_path in _PATH_KEYS:
-        holder = data.get(key_path[0]) if key_path[1:] else data
-        if isinstance(holder, dict) and isinstance(path := holder.get(key_path[-1]), str):
-            if not path.strip() or "\0" in path:
-                raise KeyProblem(key_path, f"{'.'.join(key_path)} must be the path of a file.")
-            holder[key_path[-1]] = os.path.abspath(os.path.join(draft.folder_of(key_path), os.path.expanduser(path)))
+        _make_absolute(draft, data.get(key_path[0]) if key_path[1:] else data, key_path)
+    _check_classes(draft, data.get("workload"))
     for key in ("profile", "predictor"):
         if "step_time" in data and data.get(key, "physical") != "physical":
             raise KeyProblem((key,), f"step_time replaces the whole cost model, so {key} has no effect. Remove one.")
@@ -185,6 +185,25 @@ def _build(draft: _Draft) -> Scenario:
         return msgspec.convert(data, Scenario)
     except msgspec.ValidationError as error:
         raise _reworded(str(error)) from None
+
+
+def _make_absolute(draft: _Draft, holder: Any, key_path: KeyPath) -> None:
+    if isinstance(holder, dict) and isinstance(path := holder.get(key_path[-1]), str):
+        if not path.strip() or "\0" in path:
+            raise KeyProblem(key_path, f"{'.'.join(key_path)} must be the path of a file.")
+        holder[key_path[-1]] = os.path.abspath(os.path.join(draft.folder_of(key_path), os.path.expanduser(path)))
+
+
+def _check_classes(draft: _Draft, workload: Any) -> None:
+    """Each on its own, because msgspec's messages leave out the keys of a mapping."""
+    classes = workload.get("classes") if isinstance(workload, dict) else None
+    for name, keys in classes.items() if isinstance(classes, dict) else ():
+        _make_absolute(draft, keys, ("workload", "classes", fold(name), "trace"))
+        try:
+            msgspec.convert(keys, ClassSpec)
+        except msgspec.ValidationError as error:
+            problem, _, where = str(error).partition(" - at `$")
+            raise _reworded(f"{problem} - at `$.workload.classes.{fold(name)}{where}") from None
 
 
 def _release(written: Any) -> str | None:

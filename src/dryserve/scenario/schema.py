@@ -6,13 +6,13 @@ from msgspec import Meta, Struct
 
 from dryserve.cluster.routers.settings import RouterSpec
 from dryserve.scenario.command import Command
+from dryserve.workload.spec import Slo as Slo
 from dryserve.workload.spec import WorkloadSpec
 
 Microseconds = Annotated[float, Meta(ge=0, le=1e9)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Amount = Annotated[float, Meta(ge=1e-6, le=1e12)]
 Replicas = Annotated[int, Meta(ge=1, le=100_000)]
-Milliseconds = Annotated[float, Meta(gt=0, le=1e9)]
 
 
 class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
@@ -24,13 +24,6 @@ class StepTime(Struct, frozen=True, forbid_unknown_fields=True):
 
 class StepTable(Struct, frozen=True, forbid_unknown_fields=True):
     steps: str  # a file of measured steps
-
-
-class Slo(Struct, frozen=True, forbid_unknown_fields=True):
-    ttft_ms: Milliseconds | None = None
-    tpot_ms: Milliseconds | None = None
-    e2e_ms: Milliseconds | None = None
-    attainment: Annotated[float, Meta(gt=0, le=1)] = 0.9
 
 
 class Tiers(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -6,7 +6,7 @@ from random import Random
 
 from mypy_extensions import i64
 
-from dryserve.errors import InputError
+from dryserve.errors import InputError, did_you_mean
 from dryserve.workload.limits import MAX_SPAN_NS, MAX_TOKENS, MAX_YEARS
 from dryserve.workload.request import Request
 from dryserve.workload.spec import Priorities, Spread, WorkloadSpec
@@ -39,8 +39,9 @@ class Lengths:
 class Clients:
     """The priorities that clients send, and when they leave."""
 
-    def __init__(self, spec: WorkloadSpec, seed: int) -> None:
+    def __init__(self, spec: WorkloadSpec, seed: int, group: int = 0) -> None:
         priority, cancel = spec.priority, spec.cancel
+        self.group: i64 = group
         self.prioritises = priority is not None
         self.lowest: i64 = priority.min if isinstance(priority, Priorities) else priority or 0
         self.levels: i64 = priority.max - priority.min + 1 if isinstance(priority, Priorities) else 1
@@ -51,6 +52,9 @@ class Clients:
         self.cancels: Callable[[], float] = stream(seed, "cancels").random
 
     def apply(self, requests: list[Request]) -> None:
+        if self.group:
+            for request in requests:
+                request.group = self.group
         if self.prioritises:
             for request in requests:
                 request.priority = self.lowest + i64(self.priorities() * float(self.levels))
@@ -64,6 +68,25 @@ class Clients:
                 after_ns = i64(self.cancels() * self.within_ns) + 1
                 if chance < self.share:
                     _leave(request, after_ns, True)
+
+
+class ClassColumn:
+    """The classes of a log's rows: those under `workload.classes`, then the others as they first appear."""
+
+    def __init__(self, spec: WorkloadSpec, found: list[str], seed: int) -> None:
+        given = spec.classes or {}
+        for name in given:
+            if name not in found:
+                raise InputError(f"{spec.trace}: no row is of the class {name}.{did_you_mean(name, found)}")
+        self.names: list[str] = list(dict.fromkeys([*given, *found]))
+        self.groups: dict[str, int] = {name: group for group, name in enumerate(self.names)}
+        self.clients: list[Clients] = [Clients(one, seed) for one in given.values()]
+
+    def apply(self, requests: list[Request]) -> None:
+        if self.clients:
+            for request in requests:
+                if request.group < len(self.clients):
+                    self.clients[request.group].apply([request])
 
 
 def _leave(request: Request, after_ns: i64, cancels: bool) -> None:

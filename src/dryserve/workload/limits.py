@@ -4,6 +4,8 @@ from typing import Final
 
 MAX_TOKENS: Final = 1_000_000_000
 MAX_REQUESTS: Final = 1_000_000_000
+MAX_CALLS: Final = 1_000_000  # of one program
+MAX_CLASSES: Final = 100
 MAX_PRIORITY: Final = 1_000_000_000_000_000
 MAX_YEARS: Final = 100
 MAX_SPAN_NS: Final = MAX_YEARS * 365 * 86_400 * 1_000_000_000

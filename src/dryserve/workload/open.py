@@ -1,20 +1,50 @@
 """From the scenario's `workload` keys to requests."""
 
-from dryserve.workload.request import Traffic, Workload
-from dryserve.workload.spec import WorkloadSpec
+from msgspec.structs import asdict
+
+from dryserve.workload.draws import stream
+from dryserve.workload.request import Traffic, TrafficClass, Workload
+from dryserve.workload.spec import ClassSpec, WorkloadSpec
 
 
 def open_traffic(spec: WorkloadSpec, seed: int) -> Traffic:
-    return Traffic([open_workload(spec, seed)], [])
+    classes = spec.classes or {}
+    if spec.trace is not None:
+        workload, names = _open_trace(spec, seed, 0)
+        return Traffic([workload], [_class(name, classes.get(name)) for name in names])
+    if not classes:
+        return Traffic([open_workload(spec, seed)], [])
+    # Seeded by name, so that adding a class leaves the others as they were.
+    workloads = [
+        open_workload(one, stream(seed, f"class/{name}").getrandbits(63), group)
+        for group, (name, one) in enumerate(classes.items())
+    ]
+    return Traffic(workloads, [_class(name, one) for name, one in classes.items()])
 
 
-def open_workload(spec: WorkloadSpec, seed: int) -> Workload:
+def open_workload(spec: WorkloadSpec, seed: int, group: int = 0) -> Workload:
     """Bad input raises InputError here, before any request is taken."""
-    if spec.trace is None:
-        from dryserve.workload.synthetic import Synthetic
+    if spec.trace is not None:
+        return _open_trace(spec, seed, group)[0]
+    if spec.agents is not None:
+        from dryserve.workload.agents import Generator
 
-        return Synthetic(spec, seed)
+        return Generator(spec, seed, group)
 
+    from dryserve.workload.synthetic import Synthetic
+
+    return Synthetic(spec, seed, group)
+
+
+def _open_trace(spec: WorkloadSpec, seed: int, group: int) -> tuple[Workload, list[str]]:
+    """With the names in its class column."""
     from dryserve.workload.replay import Replay
 
-    return Replay(spec, seed)
+    replay = Replay(spec, seed, group=group)
+    return replay, replay.class_names
+
+
+def _class(name: str, spec: ClassSpec | None) -> TrafficClass:
+    if spec is None or spec.slo is None:
+        return TrafficClass(name)
+    return TrafficClass(name, {key: value for key, value in asdict(spec.slo).items() if value is not None})

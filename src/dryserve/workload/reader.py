@@ -31,6 +31,7 @@ class Batch:
         self.cached: list[int] = []
         self.caps: list[int] = []
         self.sessions: list[str] = []
+        self.classes: list[str] = []
         self.keys: list[str] = []
         self.priorities: list[int] = []
         self.timeouts: list[int] = []
@@ -129,8 +130,6 @@ class Reader:
         for role in ("cached", "session", "input", "output"):
             if role in spec.roles() and exact and (role in ("cached", "session") or "hash_ids" not in columns):
                 raise InputError(f"{self.path}: the trace gives its prompts, so remove workload.columns.{role}.")
-        if "class" in columns:
-            self.notes["class"] = f"Classes are not modelled: all values of {columns['class']} are treated alike."
 
     def _batch(self, page: Page, most: int | None) -> Batch:
         columns = self.format.columns
@@ -156,6 +155,8 @@ class Reader:
         columns = self.format.columns
         if name := columns.get("routing_key", "routing_key" if "prompt" in columns else None):
             batch.keys = [cells.label(value) for value in page.column(name)]
+        if name := columns.get("class"):
+            batch.classes = [cells.label(value) or "unclassified" for value in page.column(name)]
         if name := columns.get("priority"):
             batch.priorities = cells.priorities(page, name, page.column(name))
         if name := columns.get("timeout"):

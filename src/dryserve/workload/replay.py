@@ -8,8 +8,8 @@ from typing import Final
 from mypy_extensions import i64
 
 from dryserve.errors import InputError
-from dryserve.workload.draws import Arrivals, Clients
-from dryserve.workload.limits import BATCH, MAX_SPAN_NS, MAX_YEARS
+from dryserve.workload.draws import Arrivals, ClassColumn, Clients
+from dryserve.workload.limits import BATCH, MAX_CLASSES, MAX_SPAN_NS, MAX_YEARS
 from dryserve.workload.reader import Batch, Reader
 from dryserve.workload.request import Request, Workload
 from dryserve.workload.spec import WorkloadSpec
@@ -29,9 +29,13 @@ class Survey:
         self.earliest: list[int] = []
         self.latest = 0
         self.kept: list[Batch] = []
+        self.classes: dict[str, None] = {}
         for batch in reader.batches():
             self.count += len(batch.inputs)
             self.has_sessions = self.has_sessions or any(batch.sessions)
+            self.classes.update(dict.fromkeys(batch.classes))
+            if len(self.classes) > MAX_CLASSES:
+                raise InputError(f"{reader.path}: over {MAX_CLASSES} classes. Check workload.columns.class.")
             if batch.times:
                 self._note_times(batch.times)
             kept_cells -= 3 * len(batch.inputs) + sum([len(ids) for ids in batch.ids])
@@ -53,7 +57,7 @@ class Survey:
 class Replay(Workload):
     """Holds a row back only until no later batch has an earlier one, so a nearly ordered log streams too."""
 
-    def __init__(self, spec: WorkloadSpec, seed: int, kept_cells: int = _KEPT_CELLS) -> None:
+    def __init__(self, spec: WorkloadSpec, seed: int, kept_cells: int = _KEPT_CELLS, group: int = 0) -> None:
         reader = Reader(spec)
         survey = Survey(reader, kept_cells)
         has_cached = "cached" in reader.format.columns
@@ -69,7 +73,9 @@ class Replay(Workload):
         self.tree = BlockTree(reader.block_size)
         self.history = History(PrefixGroups(spec.shared_prefix, seed), has_cached)
         self.arrivals = Arrivals(spec, self.count, seed)
-        self.clients = Clients(spec, seed)
+        self.clients = Clients(spec, seed, group)
+        self.classes = ClassColumn(spec, list(survey.classes), seed)
+        self.class_names = self.classes.names
         self.ordered = survey.ordered
         # From the last batch to the first, the earliest time in it or in any later one.
         self.floors: list[int] = list(accumulate(reversed(survey.earliest), min))
@@ -85,6 +91,7 @@ class Replay(Workload):
     def take(self) -> list[Request]:
         requests = self._take_ordered() if self.ordered else self._take_sorted()
         self.clients.apply(requests)
+        self.classes.apply(requests)
         self.taken += len(requests)
         return requests
 
@@ -138,6 +145,8 @@ class Replay(Workload):
         arrival_ns = i64(self._since_start(batch.times[at])) if batch.times else self.arrivals.draw()
         request = Request(index, arrival_ns, text, prompt, answer, cap)
         request.routing_key = key
+        if batch.classes:
+            request.group = self.classes.groups.get(batch.classes[at], 0)
         if batch.priorities:
             request.priority = batch.priorities[at]
         if batch.timeouts:

@@ -1,18 +1,24 @@
 """The scenario's `workload` keys."""
 
 from math import inf
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
 from dryserve.errors import did_you_mean
-from dryserve.workload.limits import MAX_PRIORITY, MAX_REQUESTS, MAX_SPAN_NS, MAX_TOKENS
+from dryserve.workload.limits import MAX_CALLS, MAX_CLASSES, MAX_PRIORITY, MAX_REQUESTS, MAX_SPAN_NS, MAX_TOKENS
 
 Tokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
 Count = Annotated[int, Meta(ge=1, le=MAX_REQUESTS)]
 Positive = Annotated[float, Meta(gt=0)]
 Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SPAN_NS / 1e9)]
+Milliseconds = Annotated[float, Meta(gt=0, le=1e9)]
+Pause = Annotated[float, Meta(ge=0, le=1e6)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Calls = Annotated[int, Meta(ge=0, le=MAX_CALLS)]
+Preset = Literal["chat", "rag", "coding-agent"]
+PRESETS: tuple[str, ...] = get_args(Preset)
 Wanted = str | bool | int | float | None
 
 _CLIENT_ROLES = ("priority", "routing_key", "timeout")
@@ -35,11 +41,27 @@ class Spread(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     sigma: Annotated[float, Meta(ge=0, le=10)] | None = None
 
     def __post_init__(self) -> None:
-        given = [key for key in self.__struct_fields__ if getattr(self, key) is not None]
-        if given not in (["min", "max"], ["median", "sigma"]):
-            raise ValueError("give a number, {min, max} or {median, sigma}")
-        if self.min and self.max and self.min > self.max:
-            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        _check_spread(self)
+
+
+class Wait(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A `Spread` of seconds."""
+
+    min: Pause | None = None
+    max: Pause | None = None
+    median: Annotated[float, Meta(ge=0.001, le=1e6)] | None = None
+    sigma: Annotated[float, Meta(ge=0, le=10)] | None = None
+
+    def __post_init__(self) -> None:
+        _check_spread(self)
+
+
+def _check_spread(spread: Spread | Wait) -> None:
+    given = [key for key in spread.__struct_fields__ if getattr(spread, key) is not None]
+    if given not in (["min", "max"], ["median", "sigma"]):
+        raise ValueError("give a number, {min, max} or {median, sigma}")
+    if spread.min is not None and spread.max is not None and spread.min > spread.max:
+        raise ValueError(f"min ({spread.min}) is above max ({spread.max})")
 
 
 class SharedPrefix(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -59,8 +81,49 @@ class Priorities(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Cancel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    share: Annotated[float, Meta(ge=0, le=1)]
+    share: Share
     within_s: Seconds
+
+
+class Slo(Struct, frozen=True, forbid_unknown_fields=True):
+    ttft_ms: Milliseconds | None = None
+    tpot_ms: Milliseconds | None = None
+    e2e_ms: Milliseconds | None = None
+    attainment: Annotated[float, Meta(gt=0, le=1)] = 0.9
+
+
+class Agents(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The keys of `preset` are already filled in, by `presets.with_preset`."""
+
+    preset: Preset | None = None
+    programs: Count | None = None
+    duration_s: Seconds | None = None
+    rate: Positive | None = None
+    daily_swing: Share = 0
+    peak_hour: Annotated[float, Meta(ge=0, le=24)] = 14
+
+    system_prompts: Count = 1
+    system_tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
+    turns: Annotated[int, Meta(ge=1, le=MAX_CALLS)] | Spread = 1
+    think_s: Pause | Wait = 30
+    message_tokens: Tokens | Spread = 100
+    answer_tokens: Tokens | Spread = 300
+    tool_calls: Calls | Spread = 0
+    tool_s: Pause | Wait = 5
+    tool_result_tokens: Tokens | Spread = 1000
+    subagent_share: Share = 0
+    subagents: Annotated[int, Meta(ge=1, le=MAX_CALLS)] | Spread = 2
+    subagent_system_tokens: Annotated[int, Meta(ge=0, le=MAX_TOKENS)] = 0
+    subagent_tool_calls: Calls | Spread = 5
+    context_tokens: Tokens = 128_000
+    summary_tokens: Tokens = 2000
+
+    def __post_init__(self) -> None:
+        if (self.programs is None) == (self.duration_s is None):
+            raise ValueError("give either programs or duration_s")
+        system = max(self.system_tokens, self.subagent_system_tokens)
+        if self.context_tokens < system + 4:
+            raise ValueError(f"context_tokens ({self.context_tokens}) leaves no room after a system prompt of {system}")
 
 
 class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -76,6 +139,9 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     input_tokens: Tokens | Spread | None = None
     output_tokens: Tokens | Spread | None = None
 
+    agents: Agents | None = None
+    classes: "dict[str, ClassSpec] | None" = None
+
     shared_prefix: SharedPrefix | None = None
     # YAML reads `inf`, which is how the benchmark clients spell it, as a string.
     rate: Positive | Literal["inf"] | None = None
@@ -88,13 +154,17 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     cancel: Cancel | None = None
 
     def __post_init__(self) -> None:
-        if self.trace is None:
-            self._check_synthetic()
-        else:
+        if self.classes is not None:
+            self._check_classes(self.classes)
+        if self.trace is not None:
             self._check_trace()
+        elif self.agents is not None:
+            self._check_agents(self.agents)
+        elif self.classes is None:
+            self._check_synthetic()
         if self.rate is not None and self.concurrency and self.requests_per_second < inf:
             raise ValueError("give rate (an open loop) or concurrency (a closed loop), not both")
-        if self.burstiness is not None and self.requests_per_second == inf:
+        if self.burstiness is not None and not self._has_finite_rate():
             raise ValueError("burstiness needs a finite rate")
 
     @property
@@ -122,6 +192,32 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def _given(self, keys: tuple[str, ...]) -> list[str]:
         return [key for key in keys if getattr(self, key) is not None]
 
+    def _has_finite_rate(self) -> bool:
+        own = self.agents.rate if self.agents and not self.replaces_times else None
+        return (own or self.requests_per_second) < inf
+
+    def _check_classes(self, classes: "dict[str, ClassSpec]") -> None:
+        if not 1 <= len(classes) <= MAX_CLASSES:
+            raise ValueError(f"classes takes from 1 to {MAX_CLASSES} names")
+        labels = self.trace is not None and "class" in self.roles()
+        if not labels and (stray := [key for key in self._given(self.__struct_fields__) if key != "classes"]):
+            raise ValueError(f"{stray[0]} cannot stand beside classes, except with columns.class; move it into a class")
+        for name, one in classes.items():
+            if labels and one.sends_requests:
+                raise ValueError(f"columns.class gives the requests of {name}, so it takes only priority and slo")
+            if not labels and not one.sends_requests:
+                raise ValueError(f"the class {name} needs a trace, agents or requests")
+            if one.priority is not None and "priority" in self.roles():
+                raise ValueError(f"give the priority of {name} or columns.priority, not both")
+
+    def _check_agents(self, agents: Agents) -> None:
+        if stray := self._given((*_TRACE_KEYS, *_SYNTHETIC_KEYS, "shared_prefix")):
+            raise ValueError(f"{stray[0]} does not apply to agents; remove it, and use the keys under agents")
+        if isinstance(self.max_tokens, str):
+            raise ValueError("max_tokens can name a column only with a trace; give a number")
+        if (agents.duration_s or agents.daily_swing) and not self._has_finite_rate():
+            raise ValueError(f"agents.{'duration_s' if agents.duration_s else 'daily_swing'} needs a finite rate")
+
     def _check_synthetic(self) -> None:
         if stray := self._given(_TRACE_KEYS):
             raise ValueError(f"{stray[0]} applies only to a trace; give trace, or remove it")
@@ -138,6 +234,8 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             )
 
     def _check_trace(self) -> None:
+        if self.agents is not None:
+            raise ValueError("give trace or agents, not both; classes can mix them")
         if stray := self._given(_SYNTHETIC_KEYS):
             remedy = "use limit" if stray[0] == "requests" else "remove one of them"
             raise ValueError(f"{stray[0]} applies only to a synthetic workload, not to a trace; {remedy}")
@@ -148,3 +246,19 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ValueError("give priority or columns.priority, not both")
         if ("end" in roles) != ("duration" in roles) or ("end" in roles and "arrival" in roles):
             raise ValueError("columns takes either arrival, or both end and duration")
+
+
+class ClassSpec(WorkloadSpec, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A workload among others, or only the priority and SLO of one value in a log's class column."""
+
+    slo: Slo | None = None
+
+    def __post_init__(self) -> None:
+        if self.classes is not None or "class" in self.roles():
+            raise ValueError("a class cannot have classes of its own")
+        if self.sends_requests:
+            super().__post_init__()
+
+    @property
+    def sends_requests(self) -> bool:
+        return not {"priority", "slo"}.issuperset(self._given(self.__struct_fields__))

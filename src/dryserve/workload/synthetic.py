@@ -10,7 +10,7 @@ from dryserve.workload.texts import PrefixGroups
 
 
 class Synthetic(Workload):
-    def __init__(self, spec: WorkloadSpec, seed: int) -> None:
+    def __init__(self, spec: WorkloadSpec, seed: int, group: int = 0) -> None:
         super().__init__(spec.concurrency or 0, spec.ignore_eos is not False, True)
         assert spec.requests and spec.input_tokens and spec.output_tokens and not isinstance(spec.max_tokens, str)
         self.count: i64 = spec.requests
@@ -20,7 +20,7 @@ class Synthetic(Workload):
         self.outputs = Lengths(spec.output_tokens, stream(seed, "outputs"))
         self.arrivals = Arrivals(spec, self.count, seed)
         self.groups = PrefixGroups(spec.shared_prefix, seed)
-        self.clients = Clients(spec, seed)
+        self.clients = Clients(spec, seed, group)
 
     def take(self) -> list[Request]:
         requests: list[Request] = []
