@@ -7,6 +7,7 @@ from dryserve.engines.base import NEVER, Listener
 from dryserve.engines.sglang.pipelined import PipelinedSglang
 from dryserve.engines.sglang.scheduler import SglangEngine
 from dryserve.engines.sglang.settings import SglangSettings
+from dryserve.engines.vllm.offloading import OffloadingVllm
 from dryserve.engines.vllm.pipelined import PipelinedVllm
 from dryserve.engines.vllm.scheduler import VllmEngine
 from dryserve.engines.vllm.settings import VllmSettings
@@ -40,7 +41,9 @@ class Rig(Listener):
         self.ends = []
         self.results = Results(lambda: None)
         cost = LinearCost(*step_time) if isinstance(step_time, tuple) else step_time
-        if getattr(settings, "pipeline_parallel_size", 1) > 1:
+        if isinstance(settings, VllmSettings) and settings.host_blocks:
+            self.engine = OffloadingVllm(0, self.results, cost, settings, spans)
+        elif getattr(settings, "pipeline_parallel_size", 1) > 1:
             self.engine = PipelinedVllm(0, self.results, cost, settings)
         elif getattr(settings, "pp_size", 1) > 1:
             self.engine = PipelinedSglang(0, self.results, cost, settings, 0)

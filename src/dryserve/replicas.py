@@ -15,6 +15,7 @@ from dryserve.engines.sglang.pipelined import PipelinedSglang
 from dryserve.engines.sglang.scheduler import SglangEngine
 from dryserve.engines.vllm.decoder import VllmDecoder
 from dryserve.engines.vllm.door import VllmDoor
+from dryserve.engines.vllm.offloading import OffloadingVllm
 from dryserve.engines.vllm.pipelined import PipelinedVllm
 from dryserve.engines.vllm.scheduler import VllmEngine
 from dryserve.engines.vllm.settings import VllmSettings
@@ -47,7 +48,14 @@ def fast_schedulers(deployment: Deployment, results: Results, role: int, spans: 
     def build(replica: int, seed: int) -> Server:
         engine: FastEngine
         if isinstance(settings, VllmSettings):
-            if pipelined:
+            if settings.host_blocks and role == DECODE:
+                raise InputError(
+                    "dryserve does not simulate vLLM's CPU offload on a decode pool. "
+                    "Give the prefill pool its own command in prefill.serve, and keep the offloading there."
+                )
+            if settings.host_blocks:
+                engine = OffloadingVllm(replica, results, cost, settings, spans)
+            elif pipelined:
                 engine = PipelinedVllm(replica, results, cost, settings)
             else:
                 engine = (VllmDecoder if role == DECODE else VllmEngine)(replica, results, cost, settings, spans)

@@ -58,7 +58,10 @@ def cases(draw, commands):
     step_time = {"base_us": 1000, "token_us": draw(pick(0, 25)), "context_us": draw(pick(0, 0.05, 2))}
     step_time["host_us"] = draw(pick(0, 0, 300, 1500))
     scenario = {"gpu": draw(pick("h100-sxm", "l40s")), "replicas": draw(pick(1, 1, 1, 1, 2))}
-    return scenario | {"serve": draw(commands), "step_time": step_time, "workload": workload}, drawn
+    serve = draw(commands)
+    if "--kv-offloading-size" in serve:
+        scenario["tiers"] = {"host_gb_s": draw(pick(None, 20, 2, 0.2))}
+    return scenario | {"serve": serve, "step_time": step_time, "workload": workload}, drawn
 
 
 def write(case, folder):

@@ -29,5 +29,8 @@ def commands(draw):
         "pipeline-parallel-size": draw(pick(*[None] * 5, 2, 3)),
         "data-parallel-size": draw(pick(*[None] * 6, 2)),
         "stream-interval": draw(pick(None, None, None, 5)),
+        "kv-offloading-size": draw(pick(None, None, None, 0.01, 0.03, 0.08, 1)),  # 8,192 tokens of MODEL to the GiB
     }
+    if flags["kv-offloading-size"] and flags["num-gpu-blocks-override"] * block > 1000:  # or little would be loaded
+        flags["num-gpu-blocks-override"] = 1 + draw(pick(length, length + 128, 20000)) // block
     return ["vllm", "serve", draw(pick(MODEL, MIXTURE)), "--quantization", "fp8", *spell(flags)]

@@ -1,6 +1,7 @@
 """What a real scheduler is told: the flags that steer it, the card, the pool, and a stand-in for the model."""
 
 from pathlib import Path
+from typing import Any
 
 from msgspec import json
 
@@ -53,5 +54,8 @@ def real_setup(deployment: Deployment, seed: int, scratch: Path) -> Setup:
     if isinstance(settings, SglangSettings) and layout.pp > 1:
         flags["disable_overlap_schedule"] = True
         flags["pp_max_micro_batch_size"] = max(settings.max_running_requests // layout.pp, 1)
+    tiers: dict[str, Any] = {}
+    if isinstance(settings, VllmSettings) and settings.host_blocks:
+        tiers = {"blocks": settings.host_blocks, "block_time": settings.host_block_time}
     gpu = deployment.replica.gpu
-    return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, seed, layout.pp)
+    return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, seed, layout.pp, tiers)

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import structs
 
 from dryserve.deployment.replica import Layout, Replica, given, ranks, setting, spelled, tier, whole
-from dryserve.deployment.tiers import TierLinks
+from dryserve.deployment.vllm_offload import with_tiers as with_tiers
 from dryserve.deployment.vllm_pool import Pool
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
@@ -23,10 +23,6 @@ def layout(command: Command) -> Layout:
     dp = ranks(command, "data_parallel_size")
     ep = tp * dp if command.flags.get("enable_expert_parallel") else 1
     return Layout(tp, pp, tp * pp * dp, tp, expert_split=dp, schedulers=dp, shares_experts=dp > 1, ep=ep)
-
-
-def with_tiers(settings: VllmSettings, replica: Replica, links: TierLinks) -> VllmSettings:
-    return settings
 
 
 def start(replica: Replica) -> tuple[VllmSettings, int]:

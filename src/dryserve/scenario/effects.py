@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from dryserve.scenario.connectors import ModelledConfigs
 from dryserve.scenario.cost_flags import COST_FLAGS
 
 
@@ -78,6 +79,9 @@ _SIZING: dict[str, _Values] = {
         "hf_overrides": ANY,
         "kv_cache_dtype": ANY,
         "kv_cache_memory_bytes": Between(1, 2**50),
+        "kv_offloading_backend": ("native",),
+        "kv_offloading_size": Between(1e-6, 1e6),
+        "kv_transfer_config": ModelledConfigs(),
         "mamba_ssm_cache_dtype": ANY,
         "max_model_len": Between(-1, 2**30),
         "model": ANY,

@@ -51,6 +51,7 @@ class RealEngine(Server):
         self._events: deque[Tokens | End] = deque()
         self._started = False
         self._advanced_to = 0
+        self._wake_at = 0  # of an idle scheduler, if not 0
         self._pending: Launch | None = None  # a step that waits for its price
 
     def close(self) -> None:
@@ -121,17 +122,24 @@ class RealEngine(Server):
     def _next_event(self) -> int:
         if self._events:
             return self._events[0].at
-        return NEVER if self.idle or self.led else self.now + 1
+        if self.idle:
+            return self._wake_at or NEVER
+        return NEVER if self.led else self.now + 1
 
     def _run(self, until: int) -> None:
         self._advanced_to = until
         self._apply(until)
-        while not self.idle and self.now < until and not self.led:
+        while self._awake_by(until) and self.now < until and not self.led:
             self._go(until)
             while self._pending is not None:
                 self._price(self._pending)
                 self._apply(until)
             self._apply(until)
+
+    def _awake_by(self, until: int) -> bool:
+        if 0 < self._wake_at <= until:
+            self.wake(self._wake_at)
+        return not self.idle
 
     def _go(self, until: int) -> None:
         if not self._started:
@@ -147,6 +155,7 @@ class RealEngine(Server):
         self._events.extend(message.events)
         self.now = message.now
         self.idle = isinstance(message, Parked) and message.idle and not self._inbox
+        self._wake_at = message.wake_at if isinstance(message, Parked) else 0
         self._pending = message if isinstance(message, Launch) else None
 
     def _receive(self) -> Launch | Parked | Reading:

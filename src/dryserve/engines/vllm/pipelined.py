@@ -12,8 +12,8 @@ from dryserve.metrics.results import Results
 
 
 class PipelinedVllm(VllmEngine):
-    def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings) -> None:
-        super().__init__(replica, results, cost, settings, False)
+    def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings, spans: bool = False) -> None:
+        super().__init__(replica, results, cost, settings, spans)
         self._passes: i64 = 0
         self._last_back_by: i64 = 0
         self._deferred: set[VllmSequence] = set()  # passed over, and not admitted since

@@ -115,7 +115,7 @@ class VllmEngine(FastEngine):
     def _settle(self, steps: i64) -> None:
         self.pool.allocate(self.cohort.new_pages(steps))
         if not self._cadence.holds_back(steps - 1):
-            self._cadence.saw_queue(self._present > self.cohort.size)
+            self._cadence.saw_queue(self._backlog())
         self._cadence.decoded(steps)
 
     def _begin_pass(self) -> None:
@@ -147,8 +147,8 @@ class VllmEngine(FastEngine):
             if tokens == 0 or sequence.state != RUNNING or (self._decodes_only and sequence.prefilling):
                 continue
             blocks = self._new_blocks(sequence, tokens)
-            while blocks > self.pool.free and sequence.state == RUNNING:
-                self._preempt(cast(VllmSequence, self._waiting.victim(self.running)))
+            if blocks > self.pool.free and not self._make_room(sequence, blocks):
+                break
             if sequence.state == RUNNING:
                 self._grant(sequence, tokens, blocks)
                 self._prefilled = self._prefilled or sequence.prefilling
@@ -156,6 +156,21 @@ class VllmEngine(FastEngine):
             if solo.chunk:
                 self._commit(cast(VllmSequence, solo))
         return len(self.running) == running
+
+    def _make_room(self, sequence: Sequence, blocks: i64) -> bool:
+        """Preempt until the blocks are free or the request is itself the victim. If it cannot, the pass ends here."""
+        while blocks > self.pool.free and sequence.state == RUNNING:
+            victim = self._waiting.victim(self.running)
+            if not self._can_preempt(victim):
+                return False
+            self._preempt(cast(VllmSequence, victim))
+        return True
+
+    def _can_preempt(self, victim: Sequence) -> bool:
+        return True
+
+    def _backlog(self) -> bool:
+        return self._present > len(self.running)
 
     def _wanted(self, sequence: VllmSequence) -> i64:
         return sequence.wanted()
@@ -165,36 +180,51 @@ class VllmEngine(FastEngine):
             if not self._admit(cast(VllmSequence, self._waiting.head())):
                 break
         if not self._decodes_only:
-            self._cadence.saw_queue(self._present > len(self.running))
+            self._cadence.saw_queue(self._backlog())
 
     def _admit(self, sequence: VllmSequence) -> bool:
-        known = sequence.known()
-        hit: i64 = 0
-        unused: i64 = 0
-        growing = False
-        if self._caching:
-            growing = self._publish_riders(sequence)
-            hit, unused = self.pool.lookup(sequence.table, (known - 1) // self._block_size)
+        hit, unused, growing = self._lookup(sequence)
         computed = hit * self._block_size
-        if self._decodes_only and computed < known - 1:
+        if self._held_back(sequence, computed):
             return False
-        wanted = min(known - computed, self._longest_chunk)
-        tokens = min(wanted, self._budget)
-        needed = self._blocks(known if self._reserve_full_prompt else computed + tokens) - hit + unused
-        if needed + (self._watermark if self.running else 0) > self.pool.free or (
-            tokens < wanted and not self._chunking
-        ):
+        tokens = self._first_chunk(sequence, computed, hit - unused)
+        if tokens == 0:
             self._stalled = not self.solo and not growing
             return False
         if hit:
             self.pool.reuse(sequence.table, hit)
         self._waiting.pop()
+        self._start(sequence, computed, tokens, hit)
+        return True
+
+    def _lookup(self, sequence: VllmSequence) -> tuple[i64, i64, bool]:
+        """The blocks that it hits, those of them that count as free, and whether decoding can add to them."""
+        if not self._caching:
+            return 0, 0, False
+        growing = self._publish_riders(sequence)
+        hit, unused = self.pool.lookup(sequence.table, (sequence.known() - 1) // self._block_size)
+        return hit, unused, growing
+
+    def _held_back(self, sequence: Sequence, computed: i64) -> bool:
+        return self._decodes_only and computed < sequence.known() - 1
+
+    def _first_chunk(self, sequence: Sequence, computed: i64, in_use: i64) -> i64:
+        """The tokens that it can be admitted with, or 0. It finds `in_use` of its blocks already allocated."""
+        known = sequence.known()
+        wanted = min(known - computed, self._longest_chunk)
+        tokens = min(wanted, self._budget)
+        fits = self._fits(self._blocks(known if self._reserve_full_prompt else computed + tokens) - in_use)
+        return tokens if fits and (tokens == wanted or self._chunking) else 0
+
+    def _fits(self, blocks: i64) -> bool:
+        return blocks + (self._watermark if self.running else 0) <= self.pool.free
+
+    def _start(self, sequence: VllmSequence, computed: i64, tokens: i64, held: i64) -> None:
         self._admitted(sequence, computed)
         self._join_running(sequence)
-        self._grant(sequence, tokens, self._new_blocks(sequence, tokens))
+        self._grant(sequence, tokens, self._blocks(computed + tokens) - held)
         self._commit(sequence)
-        self._prefilled = self._prefilled or computed < known - 1
-        return True
+        self._prefilled = self._prefilled or computed < sequence.known() - 1
 
     def _join_running(self, sequence: Sequence) -> None:
         self._admissions += 1

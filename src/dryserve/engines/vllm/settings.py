@@ -26,3 +26,5 @@ class VllmSettings(Struct, frozen=True, kw_only=True):
     max_num_queued_tokens: int = UNLIMITED
     pipeline_parallel_size: int = 1
     stream_interval: int = 1
+    host_blocks: int = 0  # of the CPU tier
+    host_block_time: int = 0  # picoseconds to copy one, either way

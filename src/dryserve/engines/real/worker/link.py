@@ -31,11 +31,11 @@ class Link:
         self._rows: list[int] = []  # of the last step
         self._totals: list[int] = []  # of the last tokens
 
-    def receive(self, idle: bool) -> list[Call | Cancel]:
-        """Call wherever the scheduler reads its input. If it is `idle`, time jumps to the next message."""
+    def receive(self, idle: bool, wake_at: int = 0) -> list[Call | Cancel]:
+        """Call wherever the scheduler reads its input. If it is `idle`, time jumps to the next message or `wake_at`."""
         if self.now < self._until and not idle:
             return []
-        go: Go = self._ask(Parked(self.now, self._events, idle))
+        go: Go = self._ask(Parked(self.now, self._events, idle, wake_at))
         self._load_before = None
         self.now, self._until = go.now, go.until
         return go.messages

@@ -95,6 +95,7 @@ class Parked(Struct, array_like=True, tag="parked"):
     now: int
     events: list[Tokens | End]
     idle: bool
+    wake_at: int = 0  # when an idle scheduler goes on though nothing arrives, as a copy between tiers ends
 
 
 class Probe(Struct, array_like=True, tag="probe"):

@@ -14,6 +14,7 @@ from .link import Link, UnsupportedError
 from .probes import VllmProbes
 from .protocol import Call, Setup
 from .vllm_executor import Answer, SimulatedExecutor
+from .vllm_offload import Copier, transfer_config
 from .vllm_platform import SimulatedPlatform
 
 
@@ -43,6 +44,8 @@ def build(setup: Setup) -> Any:
         "skip_tokenizer_init": True,
         "enforce_eager": True,
     }
+    if setup.tiers:
+        arguments["kv_transfer_config"] = transfer_config(setup)
     try:
         config = EngineArgs(**arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
         core = EngineCore(config, SimulatedExecutor, log_stats=False)
@@ -68,14 +71,21 @@ class Loop:
         self._core.model_executor.link = self._link = link
         link.probes = VllmProbes(self._core)
         self._answers: dict[str, Answer] = self._core.model_executor.answers
+        self._copier = Copier(setup, self._core.scheduler.connector) if setup.tiers else None
+        self._core.model_executor.copier = self._copier
 
     def run(self) -> None:
-        core = self._core
+        core, copier = self._core, self._copier
         # Empty passes drain the queue of batches, and with pipelining wait for a request's turn. More never end.
         patience = 4 * core.batch_queue_size + 4
         empty_passes = 0
         while True:
-            for message in self._link.receive(idle=not (core.batch_queue or core.scheduler.has_requests())):
+            # vLLM polls for as long as a copy is in transit. Once that changes nothing, time jumps to its end.
+            wake_at = copier.next_end() if copier and empty_passes > patience else 0
+            if empty_passes > patience and self._answers and not wake_at:
+                raise UnsupportedError("With these flags vLLM hangs: it can never schedule the next waiting request.")
+            idle = wake_at > self._link.now or not (core.batch_queue or core.scheduler.has_requests())
+            for message in self._link.receive(idle, wake_at if idle else 0):
                 empty_passes = 0
                 if isinstance(message, Call):
                     self._add(message)
@@ -85,9 +95,7 @@ class Loop:
             if outputs:
                 self._report(outputs[0].outputs)
             core.post_step(executed)
-            empty_passes = 0 if executed else empty_passes + 1
-            if empty_passes > patience and self._answers:
-                raise UnsupportedError("With these flags vLLM hangs: it can never schedule the next waiting request.")
+            empty_passes = 0 if executed or (copier and copier.busy) else empty_passes + 1
 
     def _add(self, call: Call) -> None:
         stop = [call.answer + call.length - 1] if call.length < call.max_tokens else None
@@ -123,7 +131,7 @@ class Loop:
 
     def _end(self, name: str, status: str) -> None:
         answer = self._answers.pop(name)
-        self._link.end(answer.id, status, answer.request.num_preemptions)
+        self._link.end(answer.id, status, answer.request.num_preemptions, answer.host_tokens)
 
 
 def _name(id: int) -> str:

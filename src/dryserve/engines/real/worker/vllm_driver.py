@@ -44,4 +44,4 @@ def _warm_up() -> None:
     model = Path("vllm-warm-up").absolute()
     model.mkdir()
     (model / "config.json").write_bytes(json.encode({"architectures": ["LlamaForCausalLM"], "model_type": "llama"}))
-    build(Setup(str(model), {"max_model_len": 16}, device="", memory_mib=0, pages=2, page_size=16, seed=0))
+    build(Setup(str(model), {"max_model_len": 16}, "", 0, pages=2, page_size=16, seed=0, tiers={"blocks": 1}))

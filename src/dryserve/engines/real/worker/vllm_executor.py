@@ -7,18 +7,21 @@ from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
 from .link import Link
+from .vllm_offload import Copier
 
 
 class Answer:
     """What a worker needs to know of a request."""
 
-    __slots__ = ("first_token", "id", "prefill", "request")
+    __slots__ = ("first_token", "id", "loaded_from", "host_tokens", "prefill", "request")
 
     def __init__(self, id: int, first_token: int, request: Any) -> None:
         self.id = id
         self.first_token = first_token  # the id that a context of no tokens would sample; ids go up with the context
         self.request = request
         self.prefill = 0  # the tokens that it had when it was last admitted
+        self.loaded_from: int | None = None  # the token at which a load from the CPU tier began
+        self.host_tokens = 0
 
 
 class _Result:
@@ -39,6 +42,7 @@ class _Result:
 class SimulatedExecutor(Executor):
     supports_pp = True
     link: Link  # set before the first step
+    copier: Copier | None = None
 
     @classmethod
     def supports_async_scheduling(cls) -> bool:
@@ -52,7 +56,10 @@ class SimulatedExecutor(Executor):
         running = scheduler_output.scheduled_cached_reqs
         computed = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
         for admitted in scheduler_output.scheduled_new_reqs:  # for the V2 runner, those that resume too
-            answers[admitted.req_id].prefill = len(admitted.prefill_token_ids)
+            answer = answers[admitted.req_id]
+            if answer.prefill == 0 and answer.loaded_from is not None:
+                answer.host_tokens = admitted.num_computed_tokens - answer.loaded_from
+            answer.prefill = len(admitted.prefill_token_ids)
             computed[admitted.req_id] = admitted.num_computed_tokens
         rows: list[int] = []
         sampled: list[list[int]] = []
@@ -64,8 +71,20 @@ class SimulatedExecutor(Executor):
         names = list(scheduler_output.num_scheduled_tokens)
         places = dict(zip(names, range(len(names)), strict=True))
         output = ModelRunnerOutput(req_ids=names, req_id_to_index=places, sampled_token_ids=sampled)
-        self._launched = _Result(self.link, self.link.launch(rows) if rows else 0, output)
+        self._launched = _Result(self.link, self._launch(rows, scheduler_output.kv_connector_metadata, output), output)
         return self._launched if non_block else self._launched.result()
+
+    def _launch(self, rows: list[int], plan: Any, output: Any) -> int:
+        link, copier = self.link, self.copier
+        if copier is None:
+            return link.launch(rows) if rows else 0
+        for job in plan.load_jobs.values():
+            self.answers[job.req_id].loaded_from = job.dst_spec.block_indices[0] * self.cache_config.block_size
+        flushed_at = link.now = copier.flush(plan, link.now)
+        end = link.launch(rows) if rows else 0
+        link.now = max(link.now, flushed_at)  # ranks in lockstep launch together, whatever one of them waits for
+        output.kv_connector_output = copier.after_launch(plan, link.now, end)
+        return end
 
     def sample_tokens(self, grammar_output: Any, non_block: bool = False) -> Any:
         return self._launched if non_block else self._launched.result()
@@ -79,7 +98,7 @@ class SimulatedExecutor(Executor):
                 page_bytes = sum(layer.page_size_bytes for layer in self._layers().values())
                 return [page_bytes * self.cache_config.num_gpu_blocks_override]
             case "get_supported_kv_cache_layouts":
-                return [["LBNHC"]]
+                return [["LBNHC", "LBHNC"]]
             case "get_supported_tasks":
                 return [("generate",)]
             case "compile_or_warm_up_model":
