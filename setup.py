@@ -33,6 +33,7 @@ HOT = [
     "workload/request.py",
     "workload/synthetic.py",
     "workload/texts.py",
+    "workload/turns.py",
 ]
 NEVER_COMPILED = ("__init__.py", "settings.py")  # msgspec's structs do not compile
 

@@ -4,6 +4,7 @@ import json
 
 import msgspec
 
+import dryserve
 from dryserve.workload.open import open_workload
 from dryserve.workload.spec import WorkloadSpec
 
@@ -70,3 +71,24 @@ def hits(requests):
         for run, _, end in parts:
             seen[run] = max(end, seen.get(run, 0))
     return found
+
+
+def calls(first):
+    """A program's calls, each after those that it waits for."""
+    found, waits = [first], {}
+    for call in found:
+        for follower in call.followers or []:
+            waits[follower] = waits.get(follower, 0) + 1
+            if waits[follower] == follower.waits_for:
+                found.append(follower)
+    return found
+
+
+def simulated(workload, step_us=1000, overrides=None):
+    scenario = {
+        "gpu": "h100-sxm",
+        "serve": "vllm serve meta-llama/Llama-3.1-8B-Instruct",
+        "step_time": {"base_us": step_us},
+        "workload": workload,
+    }
+    return dryserve.simulate(scenario, overrides=overrides).summary

@@ -127,7 +127,7 @@ def test_a_log_that_holds_prompts_is_not_taken_for_autobench(tmp_path):
 def test_sharegpt_gives_each_first_exchange(tmp_path):
     talks = [["a" * 40, "b" * 20, "c", "d"], ["alone"], ["e" * 9, "é" * 6], ["f", "g"]]
     text = json.dumps([{"conversations": [{"from": "human", "value": v} for v in talk]} for talk in talks], indent=1)
-    workload = opened(write(tmp_path, text), concurrency=2, limit=2)
+    workload = opened(write(tmp_path, text), concurrency=2, limit=2, chain_turns=False)
     assert rows(drain(workload)) == [(0, 10, 5), (0, 3, 3)]
     assert "estimates" in workload.notes[0]
     assert workload.notes[1].startswith("1 conversations")
@@ -137,21 +137,6 @@ def test_llmservingsim(tmp_path):
     records = [{"input_toks": 3, "output_toks": 9, "arrival_time_ns": n, "input_tok_ids": [1, 2, n]} for n in (5, 12)]
     requests = load(write_jsonl(tmp_path, records))
     assert (rows(requests), hits(requests)) == ([(0, 3, 9), (7, 3, 9)], [0, 2])
-
-
-@pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize(
-    ("record", "name"),
-    [
-        ({"id": "x", "block_size": 64, "requests": []}, "WEKA"),
-        (mooncake(0, 600, [1, 2]) | {"session_id": "s"}, "AIPerf"),
-        ({"session_id": "s", "sub_requests": []}, "LLMServingSim"),
-        ({"resourceSpans": []}, "OpenTelemetry"),
-    ],
-)
-def test_traces_of_dependent_calls_are_refused_by_name(tmp_path, record, name, indent):
-    with pytest.raises(InputError, match=f"{name}.*not supported by this version"):
-        opened(write(tmp_path, json.dumps(record, indent=indent)))
 
 
 def test_the_examples_are_what_their_script_writes(tmp_path):

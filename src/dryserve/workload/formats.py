@@ -69,17 +69,46 @@ _FORMATS = (
 )
 
 # Their calls wait on one another, so reading them as independent requests would give wrong answers.
+WEKA = "a WEKA session"
+AIPERF = "an AIPerf session trace"
+SERVINGSIM = "an LLMServingSim session trace"
+OTEL = "an OpenTelemetry trace"
 _PROGRAMS = (
-    ("a WEKA session", "requests block_size"),
-    ("a WEKA session", "requests hash_id_scope"),
-    ("an AIPerf session trace", "session_id input_length"),
-    ("an AIPerf session trace", "session_id text_input"),
-    ("an AIPerf session trace", "delay input_length"),
-    ("an LLMServingSim session trace", "sub_requests"),
-    ("an OpenTelemetry trace", "spans"),
-    ("an OpenTelemetry trace", "resourceSpans"),
-    ("an OpenTelemetry trace", "span_id attributes"),
+    (WEKA, "requests block_size"),
+    (WEKA, "requests hash_id_scope"),
+    (AIPERF, "session_id input_length"),
+    (AIPERF, "session_id text_input"),
+    (AIPERF, "delay input_length"),
+    (SERVINGSIM, "sub_requests"),
+    (OTEL, "spans"),
+    (OTEL, "resourceSpans"),
+    (OTEL, "span_id attributes"),
 )
+# These can be read either way, as `chain_turns` says.
+BAILIAN_CHAINS = "a Bailian trace"
+SHAREGPT = "a ShareGPT file"
+SESSION_LOG = "a log of sessions"
+
+
+class HoldsPrograms(InputError):
+    """The trace is for `sessions.open_programs`."""
+
+    def __init__(self, path: str, kind: str) -> None:
+        super().__init__(f"{path}: this is {kind}, whose calls depend on one another. Keep one kind a folder.")
+        self.kind = kind
+
+
+def chained_kind(page: Page, found: Format, spec: WorkloadSpec) -> str | None:
+    """The kind of a trace whose turns are to wait on one another."""
+    if spec.chain_turns is False:
+        return None
+    if found.name == "Bailian" and plain("parent_chat_id") in map(plain, page.names()):
+        return BAILIAN_CHAINS
+    if found.name == "ShareGPT":
+        return SHAREGPT
+    if spec.chain_turns and not {"session", "duration"} <= found.columns.keys():
+        raise InputError(f"{page.path}: workload.chain_turns needs columns.session and columns.duration.")
+    return SESSION_LOG if spec.chain_turns else None
 
 
 def recognise(page: Page, spec: WorkloadSpec) -> Format:
@@ -93,10 +122,7 @@ def recognise(page: Page, spec: WorkloadSpec) -> Format:
         if program or known is None or plain(known.columns.get("input", "")) != plain(roles["input"]):
             return Format("log", (), roles)
     elif program:
-        raise InputError(
-            f"{page.path}: this is {program}, whose calls depend on one another. That is not supported by this "
-            "version. If it is your own log, with one request a row, name its token counts in workload.columns."
-        )
+        raise HoldsPrograms(page.path, program)
     # A gateway's log may hold the prompt too, beside token counts that are better than any estimate.
     if known is None or ("prompt" in known.columns and _counts_tokens(names)):
         raise InputError(
@@ -116,7 +142,7 @@ def needed(spec: WorkloadSpec) -> list[str] | None:
     if "input" not in roles or "output" not in roles:
         return None
     published = [name for known in _FORMATS if "input" in known.columns for name in known.columns.values()]
-    return [*roles.values(), *(spec.where or ()), str(spec.max_tokens), *published]
+    return [*roles.values(), *(spec.where or ()), str(spec.max_tokens), *published, "chat_id", "parent_chat_id"]
 
 
 def _counts_tokens(names: set[str]) -> bool:

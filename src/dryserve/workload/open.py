@@ -38,10 +38,20 @@ def open_workload(spec: WorkloadSpec, seed: int, group: int = 0) -> Workload:
 
 def _open_trace(spec: WorkloadSpec, seed: int, group: int) -> tuple[Workload, list[str]]:
     """With the names in its class column."""
+    from dryserve.workload.formats import HoldsPrograms
     from dryserve.workload.replay import Replay
 
-    replay = Replay(spec, seed, group=group)
-    return replay, replay.class_names
+    try:
+        replay = Replay(spec, seed, group=group)
+    except HoldsPrograms as found:
+        kind = found.kind
+    else:
+        return replay, replay.classes.names
+
+    from dryserve.workload.sessions.open import open_programs
+
+    programs = open_programs(kind, spec, seed, group)
+    return programs, programs.classes.names
 
 
 def _class(name: str, spec: ClassSpec | None) -> TrafficClass:

@@ -13,11 +13,11 @@ _AUTOBENCH_OUTPUTS = ("output_len", "max_tokens", "max_completion_tokens", "comp
 _AUTOBENCH_DEFAULT_OUTPUT = 256
 
 
-def _tokens(text: bytes) -> int:
+def count_tokens(text: bytes) -> int:
     return -(-len(text) // BYTES_PER_TOKEN)
 
 
-def _block_ids(text: bytes, tokens: int) -> list[int]:
+def block_ids(text: bytes, tokens: int) -> list[int]:
     step = TEXT_BLOCK * BYTES_PER_TOKEN
     blocks = -(-tokens // TEXT_BLOCK)
     ids = [crc32(text[at : at + step]) for at in range(0, min(len(text), blocks * step), step)]
@@ -25,7 +25,7 @@ def _block_ids(text: bytes, tokens: int) -> list[int]:
     return ids + [crc32(text)] * min(blocks - len(ids), len(text))
 
 
-def _turn(page: Page, at: int, turn: Any) -> bytes:
+def turn_text(page: Page, at: int, turn: Any) -> bytes:
     text = turn.get("value", turn.get("content")) if isinstance(turn, dict) else turn
     if isinstance(text, list):
         text = "".join(str(part.get("text", "")) if isinstance(part, dict) else str(part) for part in text)
@@ -43,11 +43,11 @@ def first_exchanges(page: Page, name: str, most: int | None) -> tuple[list[int],
             break
         if not isinstance(turns, list):
             raise page.error(at, f"{name} is not a list of turns. Correct or remove it.")
-        if len(turns) >= 2 and (prompt := _turn(page, at, turns[0])) and (answer := _turn(page, at, turns[1])):
+        if len(turns) >= 2 and (prompt := turn_text(page, at, turns[0])) and (answer := turn_text(page, at, turns[1])):
             kept.append(at)
-            inputs.append(_tokens(prompt))
-            outputs.append(_tokens(answer))
-            ids.append(_block_ids(prompt, inputs[-1]))
+            inputs.append(count_tokens(prompt))
+            outputs.append(count_tokens(answer))
+            ids.append(block_ids(prompt, inputs[-1]))
         else:
             dropped += 1
     page.keep(kept)
@@ -75,8 +75,8 @@ def autobench(page: Page, token_ids: bool) -> tuple[list[int], list[int], list[l
         return [len(prompt) for prompt in ids], outputs, ids
     texts = [_prompt_text(page, at, prompt) for at, prompt in enumerate(_prompts(page))]
     stated = cells.counts(page, "prompt_len", page.column("prompt_len"), True)
-    inputs = [tokens or _tokens(text) for tokens, text in zip(stated, texts, strict=True)]
-    return inputs, outputs, [_block_ids(text, tokens) for text, tokens in zip(texts, inputs, strict=True)]
+    inputs = [tokens or count_tokens(text) for tokens, text in zip(stated, texts, strict=True)]
+    return inputs, outputs, [block_ids(text, tokens) for text, tokens in zip(texts, inputs, strict=True)]
 
 
 def _prompt_text(page: Page, at: int, prompt: Any) -> bytes:
@@ -87,4 +87,4 @@ def _prompt_text(page: Page, at: int, prompt: Any) -> bytes:
     if not isinstance(prompt[0], dict) and len(prompt) > 1:
         raise page.error(at, "a prompt of several turns, each waiting for the last, is not supported by this version.")
     messages = prompt[0] if isinstance(prompt[0], list) else prompt
-    return b"\n".join(_turn(page, at, message) for message in messages)
+    return b"\n".join(turn_text(page, at, message) for message in messages)

@@ -8,7 +8,7 @@ from typing import Any
 from dryserve.errors import InputError
 from dryserve.workload import cells
 from dryserve.workload.files import Page, plain, read_pages, trace_files
-from dryserve.workload.formats import MOONCAKE, Format, needed, no_such_column, recognise
+from dryserve.workload.formats import MOONCAKE, Format, HoldsPrograms, chained_kind, needed, no_such_column, recognise
 from dryserve.workload.spec import WorkloadSpec
 
 _UNIT_WORDS = {
@@ -28,6 +28,9 @@ class Batch:
         self.outputs = outputs
         self.ids = ids
         self.times: list[int] = []
+        self.durations: list[int] = []
+        self.chats: list[str] = []
+        self.parents: list[str] = []
         self.cached: list[int] = []
         self.caps: list[int] = []
         self.sessions: list[str] = []
@@ -40,8 +43,9 @@ class Batch:
 class Reader:
     """Settles format, block size and time units on the first rows, and holds all later rows to them."""
 
-    def __init__(self, spec: WorkloadSpec) -> None:
+    def __init__(self, spec: WorkloadSpec, chained: bool = False) -> None:
         assert spec.trace is not None
+        self.chained = chained
         self.spec = spec
         self.path = spec.trace
         self.files = trace_files(spec.trace)
@@ -92,14 +96,14 @@ class Reader:
             for name in list(self.unseen):
                 if _has(page, name):
                     del self.unseen[name]
-            for name, wanted in (self.spec.where or {}).items():
-                allowed = {_comparable(value) for value in (wanted if isinstance(wanted, list) else [wanted])}
-                page.keep([at for at, value in enumerate(page.column(name)) if _comparable(value) in allowed])
+            select(page, self.spec)
             if page.records:
                 yield page
 
     def _begin_file(self, page: Page) -> None:
         found = recognise(page, self.spec)
+        if not self.chained and (kind := chained_kind(page, found, self.spec)):
+            raise HoldsPrograms(page.path, kind)
         if not self.format.name:
             self.format = found
             self._check_keys(page)
@@ -129,6 +133,8 @@ class Reader:
             raise InputError(f"{self.path}: the trace says what its prompts share, so remove workload.shared_prefix.")
         for role in ("cached", "session", "input", "output"):
             if role in spec.roles() and exact and (role in ("cached", "session") or "hash_ids" not in columns):
+                if role == "session" and self.chained:
+                    continue
                 raise InputError(f"{self.path}: the trace gives its prompts, so remove workload.columns.{role}.")
 
     def _batch(self, page: Page, most: int | None) -> Batch:
@@ -138,6 +144,8 @@ class Reader:
             return batch
         if not self.spec.replaces_times:
             batch.times = self._arrivals(page)
+        if self.chained:
+            self._add_chains(page, batch)
         if name := columns.get("session"):
             batch.sessions = [cells.label(value) for value in page.column(name)]
         if name := columns.get("cached"):
@@ -150,6 +158,17 @@ class Reader:
             batch.caps = cells.counts(page, self.spec.max_tokens, page.column(self.spec.max_tokens), True)
         self._add_clients(page, batch)
         return batch
+
+    def _add_chains(self, page: Page, batch: Batch) -> None:
+        """The waits within a program count even where its start is replaced."""
+        columns = self.format.columns
+        if not batch.times and ("arrival" in columns or "end" in columns):
+            batch.times = self._arrivals(page)
+        if "duration" in columns:
+            batch.durations = self._durations(page)
+        if self.format.name == "Bailian":
+            batch.chats = [cells.label(value) for value in page.column("chat_id")]
+            batch.parents = [cells.label(value) for value in page.column("parent_chat_id")]
 
     def _add_clients(self, page: Page, batch: Batch) -> None:
         columns = self.format.columns
@@ -212,11 +231,14 @@ class Reader:
     def _arrivals(self, page: Page) -> list[int]:
         if "arrival" in self.format.columns:
             return self._times(page, "arrival")
-        ends, durations = self._times(page, "end"), self._times(page, "duration")
+        return [end - took for end, took in zip(self._times(page, "end"), self._durations(page), strict=True)]
+
+    def _durations(self, page: Page) -> list[int]:
+        durations = self._times(page, "duration")
         if min(durations) < 0:
             name = self.format.columns["duration"]
             raise page.error(durations.index(min(durations)), f"{name} is negative. Correct or remove the row.")
-        return [end - durations[at] for at, end in enumerate(ends)]
+        return durations
 
     def _times(self, page: Page, role: str) -> list[int]:
         name = self.format.columns[role]
@@ -249,6 +271,13 @@ class Reader:
                 "Set workload.time_unit to s, ms, us or ns."
             )
         return unit
+
+
+def select(page: Page, spec: WorkloadSpec) -> None:
+    """Keeps the records that match `where`."""
+    for name, wanted in (spec.where or {}).items():
+        allowed = {_comparable(value) for value in (wanted if isinstance(wanted, list) else [wanted])}
+        page.keep([at for at, value in enumerate(page.column(name)) if _comparable(value) in allowed])
 
 
 def _fit(size: int, sample: list[tuple[int, int]]) -> tuple[int, bool, bool]:

@@ -75,7 +75,6 @@ class Replay(Workload):
         self.arrivals = Arrivals(spec, self.count, seed)
         self.clients = Clients(spec, seed, group)
         self.classes = ClassColumn(spec, list(survey.classes), seed)
-        self.class_names = self.classes.names
         self.ordered = survey.ordered
         # From the last batch to the first, the earliest time in it or in any later one.
         self.floors: list[int] = list(accumulate(reversed(survey.earliest), min))

@@ -25,7 +25,7 @@ _CLIENT_ROLES = ("priority", "routing_key", "timeout")
 ROLES = ("arrival", "end", "duration", "input", "output", "cached", "session", "class", "hash_ids", *_CLIENT_ROLES)
 _ROLE_NAMES = {role: role for role in ROLES} | {f"{role}_tokens": role for role in ("input", "output", "cached")}
 _SYNTHETIC_KEYS = ("requests", "input_tokens", "output_tokens")
-_TRACE_KEYS = ("block_size", "speedup", "limit", "columns", "time_unit", "where")
+_TRACE_KEYS = ("block_size", "speedup", "limit", "columns", "time_unit", "where", "chain_turns")
 
 
 def _role(name: str) -> str | None:
@@ -134,6 +134,7 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     columns: dict[str, str] | None = None
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
     where: dict[str, Wanted | list[Wanted]] | None = None
+    chain_turns: bool | None = None
 
     requests: Count | None = None
     input_tokens: Tokens | Spread | None = None
@@ -239,13 +240,15 @@ class WorkloadSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         if stray := self._given(_SYNTHETIC_KEYS):
             remedy = "use limit" if stray[0] == "requests" else "remove one of them"
             raise ValueError(f"{stray[0]} applies only to a synthetic workload, not to a trace; {remedy}")
-        if self.replaces_times and (stray := self._given(("speedup", "time_unit"))):
+        timing = ("speedup",) if self.chain_turns else ("speedup", "time_unit")
+        if self.replaces_times and (stray := self._given(timing)):
             raise ValueError(f"{stray[0]} has no effect when rate or concurrency replaces the trace's times")
         roles = self.roles()
         if "priority" in roles and self.priority is not None:
             raise ValueError("give priority or columns.priority, not both")
-        if ("end" in roles) != ("duration" in roles) or ("end" in roles and "arrival" in roles):
-            raise ValueError("columns takes either arrival, or both end and duration")
+        lone = ("end" in roles) != ("duration" in roles) and not (self.chain_turns and "duration" in roles)
+        if lone or ("end" in roles and "arrival" in roles):
+            raise ValueError("columns takes either arrival, or both end and duration; chain_turns allows duration too")
 
 
 class ClassSpec(WorkloadSpec, frozen=True, kw_only=True, forbid_unknown_fields=True):

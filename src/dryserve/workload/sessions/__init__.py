@@ -1,0 +1,1 @@
+"""Readers of traces whose calls wait on one another."""

@@ -1,0 +1,57 @@
+"""AIPerf's `mooncake_trace` with sessions, where a later turn lists only its new tokens."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from dryserve.workload import prompts
+from dryserve.workload.scripts import Call, Groups, Script
+from dryserve.workload.sessions.records import Records, Time, Tokens, check_blocks
+
+_BLOCK_SIZES = (512, *(1 << power for power in range(17)))
+
+
+class _Row(Struct):
+    output_length: Tokens
+    input_length: Tokens | None = None
+    text_input: str | None = None
+    session_id: str | int | None = None
+    hash_ids: list[int] | None = None
+    timestamp: Time | None = None
+    delay: Time | None = None
+
+
+class Sessions:
+    def __init__(self, records: Records) -> None:
+        self.records = records
+        self.block_size = records.spec.block_size or 0
+        self.groups = Groups(self._rows)
+
+    def scripts(self) -> Iterator[Script]:
+        for name, rows in self.groups:
+            calls: list[Call] = []
+            for row in rows:
+                start = round((row.timestamp or 0) * 1e6)
+                call = Call(row.input_length or 0, row.output_length, start)
+                if calls:
+                    timed = row.delay is None and row.timestamp is not None
+                    call.continues(calls[-1], None if timed else max(0, round((row.delay or 0) * 1e6)))
+                    call.start = start if timed else calls[-1].start
+                else:
+                    call.ids = row.hash_ids or []
+                calls.append(call)
+            yield Script(name, calls, self.block_size)
+
+    def _rows(self) -> Iterator[tuple[str, _Row]]:
+        for page, at in self.records:
+            row = self.records.typed(page, at, _Row)
+            if row.input_length is None:
+                if row.text_input is None:
+                    raise page.error(at, "it has neither input_length nor text_input. Correct or remove it.")
+                row.input_length = prompts.count_tokens(row.text_input.encode())
+                self.records.notes["estimated"] = prompts.ESTIMATED
+            if row.hash_ids:
+                fitting = (size for size in _BLOCK_SIZES if -(-row.input_length // size) == len(row.hash_ids))
+                self.block_size = self.block_size or next(fitting, _BLOCK_SIZES[0])
+                check_blocks(page, at, row.hash_ids, row.input_length, self.block_size)
+            yield "" if row.session_id is None else str(row.session_id), row

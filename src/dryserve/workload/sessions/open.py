@@ -1,0 +1,34 @@
+"""From the kind of a trace to its programs."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+
+from dryserve.workload import formats
+from dryserve.workload.programs import Programs
+from dryserve.workload.scripts import Script
+from dryserve.workload.sessions import aiperf, otel, servingsim, sharegpt, weka
+from dryserve.workload.sessions.records import Records
+from dryserve.workload.sessions.rows import Rows
+from dryserve.workload.spec import WorkloadSpec
+
+
+def open_programs(kind: str, spec: WorkloadSpec, seed: int, group: int) -> Programs:
+    if kind in (formats.BAILIAN_CHAINS, formats.SESSION_LOG):
+        rows = Rows(spec, kind == formats.BAILIAN_CHAINS)
+        return Programs(spec, seed, group, rows.scripts)
+    takes = {formats.AIPERF: ("block_size",), formats.SHAREGPT: ("chain_turns",)}
+    records = Records(spec, kind, takes.get(kind, ()))
+    read = _reader(kind, records)
+    programs = Programs(spec, seed, group, lambda: islice(read(), spec.limit))
+    programs.notes.extend(records.notes.values())
+    return programs
+
+
+def _reader(kind: str, records: Records) -> Callable[[], Iterator[Script]]:
+    if kind == formats.AIPERF:
+        return aiperf.Sessions(records).scripts
+    if kind == formats.OTEL:
+        return otel.Spans(records).scripts
+    readers = {formats.WEKA: weka.scripts, formats.SERVINGSIM: servingsim.scripts, formats.SHAREGPT: sharegpt.scripts}
+    return partial(readers[kind], records)

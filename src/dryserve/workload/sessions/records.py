@@ -1,0 +1,56 @@
+"""What the readers of nested records have in common."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Annotated, TypeVar
+
+import msgspec
+
+from dryserve.errors import InputError
+from dryserve.workload.files import Page, read_pages, trace_files
+from dryserve.workload.limits import MAX_TOKENS
+from dryserve.workload.reader import select
+from dryserve.workload.spec import WorkloadSpec
+
+T = TypeVar("T")
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+Time = Annotated[float, msgspec.Meta(ge=-1e19, le=1e19)]
+
+
+class Records:
+    """`takes` are the keys, of those that only some traces take, that apply to this kind."""
+
+    def __init__(self, spec: WorkloadSpec, kind: str, takes: tuple[str, ...] = ()) -> None:
+        assert spec.trace is not None
+        for key in ("columns", "time_unit", "block_size", "shared_prefix", "chain_turns"):
+            if getattr(spec, key) is not None and key not in takes:
+                raise InputError(f"{spec.trace}: workload.{key} does not apply to {kind}. Remove it.")
+        if isinstance(spec.max_tokens, str):
+            raise InputError(f"{spec.trace}: with {kind}, workload.max_tokens must be a number.")
+        self.spec = spec
+        self.kind = kind
+        self.files = trace_files(spec.trace)
+        self.notes: dict[str, str] = {}
+
+    def __iter__(self) -> Iterator[tuple[Page, int]]:
+        for path in self.files:
+            with closing(read_pages(path, None)) as pages:
+                for page in pages:
+                    if page.header is not None:
+                        raise InputError(f"{path}: {self.kind} must be JSON. For your own log, use workload.columns.")
+                    select(page, self.spec)
+                    for at in range(len(page.records)):
+                        yield page, at
+
+    def typed(self, page: Page, at: int, struct: type[T], value: object = None) -> T:
+        """The record, or a value within it."""
+        try:
+            return msgspec.convert(page.records[at] if value is None else value, struct, strict=False)
+        except (msgspec.ValidationError, RecursionError) as error:
+            raise page.error(at, f"not valid in {self.kind} ({error}). Correct or remove it.") from None
+
+
+def check_blocks(page: Page, at: int, ids: list[int], tokens: int, size: int) -> None:
+    if ids and not tokens // size <= len(ids) <= -(-tokens // size):
+        problem = f"{len(ids)} ids for {tokens} tokens do not fit blocks of {size} tokens"
+        raise page.error(at, f"{problem}. Correct the record, or the block size.")
