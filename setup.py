@@ -29,6 +29,7 @@ HOT = [
     "workload/cells.py",
     "workload/draws.py",
     "workload/limits.py",
+    "workload/programs.py",
     "workload/replay.py",
     "workload/request.py",
     "workload/synthetic.py",

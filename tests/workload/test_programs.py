@@ -45,7 +45,7 @@ def test_weka_subagents_are_not_counted_twice(tmp_path):
 
     trace = weka(tmp_path, [weka_call(0, 640), subagent(10, 100), subagent(20, 200), weka_call(23, 900, think_time=22)])
     found = calls(load(trace)[0])
-    assert (waits(found), found[-1].waits_for) == ([0, 1, 1, 6, 16, 3], 2)
+    assert (waits(found), found[-1].waits_for) == ([0, 1, 1, 6, 16, 3], 3)
     assert hits(found) == [0, 0, 0, 740, 740, 740]
     assert waits(calls(load(trace, speedup=2)[0]))[-1] == 1.5
     assert simulated({"trace": trace}, 10_000)["mean_task_ms"] == pytest.approx(24_000, abs=200)
@@ -161,3 +161,9 @@ def test_a_large_trace_is_read_as_it_is_taken():
 def test_a_bad_record_is_named(tmp_path, record, message):
     with pytest.raises(InputError, match=message):
         opened(write_jsonl(tmp_path, [record]))
+
+
+def test_a_duration_that_may_have_a_thousands_point_is_refused(tmp_path):
+    columns = {"arrival": "t_s", "duration": "took_ms", "input": "in", "output": "out", "session": "who"}
+    with pytest.raises(InputError, match="may mark thousands"):
+        opened(write(tmp_path, "t_s;took_ms;in;out;who\n0;2.000;10;5;a\n"), columns=columns, chain_turns=True)

@@ -234,9 +234,12 @@ class Reader:
         return [end - took for end, took in zip(self._times(page, "end"), self._durations(page), strict=True)]
 
     def _durations(self, page: Page) -> list[int]:
+        name = self.format.columns["duration"]
+        for at, value in enumerate(page.column(name) if page.decimal_comma else ()):
+            if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value.strip()):
+                raise page.error(at, f"the point in {name} ({value}) may mark thousands. Remove it, or use a comma.")
         durations = self._times(page, "duration")
         if min(durations) < 0:
-            name = self.format.columns["duration"]
             raise page.error(durations.index(min(durations)), f"{name} is negative. Correct or remove the row.")
         return durations
 
