@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from dryserve.cost.linear import LinearCost
 from dryserve.engines.base import NEVER, Listener
-from dryserve.engines.sglang.pipelined import PipelinedSglang
-from dryserve.engines.sglang.scheduler import SglangEngine
+from dryserve.engines.sglang.build import SglangBuilder
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.offloading import OffloadingVllm
 from dryserve.engines.vllm.pipelined import PipelinedVllm
@@ -45,12 +44,10 @@ class Rig(Listener):
             self.engine = OffloadingVllm(0, self.results, cost, settings, spans)
         elif getattr(settings, "pipeline_parallel_size", 1) > 1:
             self.engine = PipelinedVllm(0, self.results, cost, settings)
-        elif getattr(settings, "pp_size", 1) > 1:
-            self.engine = PipelinedSglang(0, self.results, cost, settings, 0)
         elif isinstance(settings, VllmSettings):
             self.engine = VllmEngine(0, self.results, cost, settings, spans)
         else:
-            self.engine = SglangEngine(0, self.results, cost, settings, 0, spans)
+            self.engine = SglangBuilder(settings).engine(0, self.results, cost, 0, spans)
         self.engine.listen(self)
         for index, (*fields, more) in enumerate(calls):
             request = Request(index, *fields)

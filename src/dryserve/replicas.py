@@ -9,10 +9,9 @@ from dryserve.engines.base import Engine
 from dryserve.engines.data_parallel import DataParallel, Lockstep
 from dryserve.engines.fast import FastEngine
 from dryserve.engines.server import Server
+from dryserve.engines.sglang.build import SglangBuilder
 from dryserve.engines.sglang.decoder import SglangDecoder
 from dryserve.engines.sglang.door import SglangDoor
-from dryserve.engines.sglang.pipelined import PipelinedSglang
-from dryserve.engines.sglang.scheduler import SglangEngine
 from dryserve.engines.vllm.decoder import VllmDecoder
 from dryserve.engines.vllm.door import VllmDoor
 from dryserve.engines.vllm.offloading import OffloadingVllm
@@ -44,6 +43,7 @@ def start_replica(replica: int, deployment: Deployment, scheduler: Schedulers, s
 
 def fast_schedulers(deployment: Deployment, results: Results, role: int, spans: bool) -> Schedulers:
     settings, cost, pipelined = deployment.settings, deployment.cost, deployment.replica.layout.pp > 1
+    sglang = None if isinstance(settings, VllmSettings) else SglangBuilder(settings)
 
     def build(replica: int, seed: int) -> Server:
         engine: FastEngine
@@ -59,10 +59,11 @@ def fast_schedulers(deployment: Deployment, results: Results, role: int, spans: 
                 engine = PipelinedVllm(replica, results, cost, settings)
             else:
                 engine = (VllmDecoder if role == DECODE else VllmEngine)(replica, results, cost, settings, spans)
-        elif pipelined:
-            engine = PipelinedSglang(replica, results, cost, settings, seed)
+        elif role == DECODE:
+            engine = SglangDecoder(replica, results, cost, settings, seed, spans)
         else:
-            engine = (SglangDecoder if role == DECODE else SglangEngine)(replica, results, cost, settings, seed, spans)
+            assert sglang is not None
+            engine = sglang.engine(replica, results, cost, seed, spans)
         engine.hands_over = role == PREFILL
         return engine
 
@@ -88,10 +89,12 @@ def real_schedulers(
     started = launcher or stack.enter_context(Launcher(scenario.serve.engine))
     settings = deployment.settings
     door = VllmDoor(settings) if isinstance(settings, VllmSettings) else SglangDoor(settings)
+    sglang = None if isinstance(settings, VllmSettings) else SglangBuilder(settings)
 
     def build(replica: int, seed: int) -> Server:
         setup = real_setup(deployment, seed, started.folder)
         engine = RealEngine(replica, results, deployment.cost, door, started, setup)
+        engine.links = None if sglang is None else sglang.links()
         stack.callback(engine.close)
         return engine
 

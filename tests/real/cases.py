@@ -59,8 +59,11 @@ def cases(draw, commands):
     step_time["host_us"] = draw(pick(0, 0, 300, 1500))
     scenario = {"gpu": draw(pick("h100-sxm", "l40s")), "replicas": draw(pick(1, 1, 1, 1, 2))}
     serve = draw(commands)
-    if "--kv-offloading-size" in serve:
+    if "--kv-offloading-size" in serve or "--enable-hierarchical-cache" in serve:
         scenario["tiers"] = {"host_gb_s": draw(pick(None, 20, 2, 0.2))}
+    if "--hicache-storage-backend" in serve:
+        scenario["tiers"] |= {"storage_gb": draw(pick(None, 0.1)), "storage_gb_s": draw(pick(None, 5, 0.5))}
+        scenario["tiers"] |= {"storage_latency_ms": draw(pick(None, 0.3, 4)), "storage_shared": draw(pick(True, False))}
     return scenario | {"serve": serve, "step_time": step_time, "workload": workload}, drawn
 
 

@@ -21,6 +21,25 @@ EVICTION_OPTIONS = {
 
 
 @st.composite
+def hicache_flags(draw):
+    flags = {
+        "enable-hierarchical-cache": True,
+        "max-total-tokens": draw(pick(448, 256, 320, 640)),
+        "hicache-ratio": draw(pick(None, 0.5, 1.2, 8)),
+        "hicache-write-policy": draw(pick(None, "write_through_selective", "write_back")),
+    }
+    if draw(pick(False, True)):
+        timeouts = '"prefetch_timeout_base": 0.002, "prefetch_timeout_per_ki_token": 0.03'
+        flags |= {
+            "hicache-ratio": draw(pick(1.2, 0.5, 2)),
+            "hicache-storage-backend": draw(pick("file", "mooncake")),
+            "hicache-storage-prefetch-policy": draw(pick(None, "wait_complete", "best_effort")),
+            "hicache-storage-backend-extra-config": f'{{"prefetch_threshold": {draw(pick(8, 32))}, {timeouts}}}',
+        }
+    return flags
+
+
+@st.composite
 def commands(draw):
     policy, eviction = draw(pick(*POLICIES)), draw(pick(None, None, None, "lfu", "slru", "priority", "tlru"))
     flags = {
@@ -59,4 +78,6 @@ def commands(draw):
     if flags["scheduler-recv-interval"] is None:
         layouts.append({"tp-size": 2, "dp-size": 2, "enable-dp-attention": True, "max-total-tokens": 640})
     flags |= draw(pick(*[{}] * 7, *layouts))
+    if not flags["disable-radix-cache"] and draw(pick(False, True)):
+        flags |= draw(hicache_flags())
     return ["sglang", "serve", "--model-path", MODEL, *spell(flags)]

@@ -12,6 +12,9 @@ class Lru:
     def inserted(self, node: Node, since: i64, prompt_end: i64, priority: i64) -> None:
         """A request has cached its tokens up to the end of `node`. It had cached those up to `since` before."""
 
+    def fetched(self, leaf: Node, parent: Node) -> None:
+        """A new node has come from storage."""
+
 
 class Lfu(Lru):
     """A node's worth is the number of requests that have cached it."""
@@ -47,6 +50,9 @@ class Priority(Lru):
             node.rated = True
             node = node.parent
 
+    def fetched(self, leaf: Node, parent: Node) -> None:
+        leaf.worth, leaf.rated = parent.worth, parent.rated
+
 
 class Tlru(Lru):
     """A node's worth is the length of the longest text through it. Tails that a next turn can do without go first."""
@@ -62,6 +68,9 @@ class Tlru(Lru):
         while node.parent is not None:
             node.worth = max(node.worth, length)
             node = node.parent
+
+    def fetched(self, leaf: Node, parent: Node) -> None:
+        self.inserted(leaf, 0, 0, 0)
 
 
 def eviction_policy(name: str, options: dict[str, int]) -> Lru:

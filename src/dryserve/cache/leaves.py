@@ -8,6 +8,14 @@ from dryserve.workload.request import Run
 class Node:
     """Tokens `start` to `end` of `text`, which is the run that holds the last of them."""
 
+    # Only a host tier changes these.
+    resident: bool = True  # on the GPU
+    backed: bool = False  # on the host
+    loading: bool = False
+    holds: i64 = 0  # keep it on the host
+    hits: i64 = 0  # requests that have cached it
+    demoted: "dict[Run, Node] | None" = None  # the children that are only on the host
+
     def __init__(self, parent: "Node | None", key: Run, text: Run, start: i64, end: i64, born: i64) -> None:
         self.parent = parent
         self.key = key  # the run at the end of the first page, which tells siblings apart
@@ -22,6 +30,16 @@ class Node:
         self.children: dict[Run, Node] | None = None  # None for a leaf
         self.locks: i64 = 0  # requests that end here, and locked children
         self.slot: i64 = -1  # in the heap of leaves
+
+    def upper_half(self, token: i64) -> "Node":
+        upper = Node(self.parent, self.key, self.text.at(token - 1), self.start, token, self.born)
+        upper.worth = self.worth
+        upper.rated = self.rated
+        upper.locks = 1 if self.locks else 0
+        if self.backed or self.hits:
+            upper.resident, upper.backed, upper.loading = self.resident, self.backed, self.loading
+            upper.holds, upper.hits = self.holds, self.hits
+        return upper
 
 
 class Leaves:

@@ -15,6 +15,7 @@ class RadixCache:
         self.page_size = page_size
         self.free = tokens
         self.evictable: i64 = 0
+        self.host_hit: i64 = 0  # what a host tier adds to the last match
         nothing = Run()
         self.root = Node(None, nothing, nothing, 0, 0, 0)
         self.root.locks = 1
@@ -36,7 +37,7 @@ class RadixCache:
             child = self._child(node, runs)
             if child is None:
                 break
-            shared = min(end, _shared(runs, child))
+            shared = min(end, shared_tokens(runs, child))
             if shared < child.end:
                 return self._split(child, self.floor(shared))
             node = child
@@ -51,23 +52,22 @@ class RadixCache:
             child = self._child(node, runs)
             if child is None:
                 break
-            shared = min(end, _shared(runs, child))
+            shared = min(end, shared_tokens(runs, child))
             if shared < child.end:
                 return self.floor(shared)
             node = child
         return node.end
 
-    def insert(self, runs: list[Run], tokens: i64, held: Node) -> Node:
-        """Cache the first `tokens` of a request that has locked `held` and owns the rest. It gets the new lock."""
+    def insert(self, runs: list[Run], tokens: i64, held: Node, since: i64 = 0) -> Node:
+        """Cache the first `tokens` of a request that has locked `held` and owns the rest. It gets the new lock.
+
+        It had cached those up to `since` before.
+        """
         end = self.floor(tokens)
         node = self.match(runs, end)
         self.free += node.end - held.end  # others have cached these meanwhile
         if node.end < end:
-            depth = _depth_at(runs, 0, node.end + self.page_size - 1)
-            leaf = Node(node, runs[depth], runs[_depth_at(runs, depth, end - 1)], node.end, end, self._clock)
-            self._adopt(node, leaf)
-            self.evictable += end - node.end
-            node = leaf
+            node = self._grow(node, runs, end)
         self.lock(node)
         self.unlock(held)
         return node
@@ -78,7 +78,7 @@ class RadixCache:
             self.evictable -= node.end - node.start
             if node.slot >= 0:
                 self._leaves.remove(node)
-            node = _parent(node)
+            node = parent_of(node)
             node.locks += 1
 
     def unlock(self, node: Node) -> None:
@@ -87,7 +87,7 @@ class RadixCache:
             self.evictable += node.end - node.start
             if node.children is None:
                 self._add_leaf(node)
-            node = _parent(node)
+            node = parent_of(node)
             node.locks -= 1
 
     def make_room(self, tokens: i64) -> bool:
@@ -100,16 +100,26 @@ class RadixCache:
 
     def _child(self, node: Node, runs: list[Run]) -> Node | None:
         """The one that has the text's next page."""
-        if node.children is None:
-            return None
-        known = node.text.depth if node is not self.root else 0
-        return node.children.get(runs[_depth_at(runs, known, node.end + self.page_size - 1)])
+        return None if node.children is None else node.children.get(self._key(node, runs))
+
+    def _key(self, node: Node, runs: list[Run]) -> Run:
+        return runs[_depth_at(runs, node.text.depth, node.end + self.page_size - 1)]
+
+    def _leaf(self, parent: Node, runs: list[Run], end: i64) -> Node:
+        key = self._key(parent, runs)
+        return Node(parent, key, runs[_depth_at(runs, key.depth, end - 1)], parent.end, end, self._clock)
+
+    def _grow(self, node: Node, runs: list[Run], end: i64) -> Node:
+        leaf = self._leaf(node, runs, end)
+        self._adopt(node, leaf)
+        self.evictable += end - node.end
+        return leaf
 
     def _evict(self, leaf: Node) -> None:
         self._leaves.remove(leaf)
         self.free += leaf.end - leaf.start
         self.evictable -= leaf.end - leaf.start
-        parent = _parent(leaf)
+        parent = parent_of(leaf)
         siblings = parent.children
         assert siblings is not None
         if len(siblings) > 1:
@@ -127,12 +137,9 @@ class RadixCache:
         parent.children[child.key] = child
 
     def _split(self, lower: Node, token: i64) -> Node:
-        parent = _parent(lower)
-        upper = Node(parent, lower.key, lower.text.at(token - 1), lower.start, token, lower.born)
+        parent = parent_of(lower)
+        upper = lower.upper_half(token)
         upper.used = self._clock
-        upper.worth = lower.worth
-        upper.rated = lower.rated
-        upper.locks = 1 if lower.locks else 0
         self._adopt(parent, upper)
         lower.parent = upper
         lower.key = lower.text.at(token + self.page_size - 1)
@@ -152,7 +159,7 @@ class RadixCache:
         self._leaves.add(node)
 
 
-def _parent(node: Node) -> Node:
+def parent_of(node: Node) -> Node:
     parent = node.parent
     assert parent is not None
     return parent
@@ -165,7 +172,7 @@ def _depth_at(runs: list[Run], depth: i64, token: i64) -> i64:
     return depth
 
 
-def _shared(runs: list[Run], node: Node) -> i64:
+def shared_tokens(runs: list[Run], node: Node) -> i64:
     """Up to which token a text agrees with a node whose first page it has."""
     end = node.end
     run = node.text

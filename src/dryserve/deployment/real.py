@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from msgspec import json
+from msgspec import json, structs
 
 from dryserve.deployment.deploy import Deployment
 from dryserve.engines.real.worker.protocol import Setup
@@ -57,5 +57,7 @@ def real_setup(deployment: Deployment, seed: int, scratch: Path) -> Setup:
     tiers: dict[str, Any] = {}
     if isinstance(settings, VllmSettings) and settings.host_blocks:
         tiers = {"blocks": settings.host_blocks, "block_time": settings.host_block_time}
+    if isinstance(settings, SglangSettings) and settings.hicache:
+        tiers = structs.asdict(settings.hicache)
     gpu = deployment.replica.gpu
     return Setup(str(model), flags, gpu.device, int(gpu.memory_mib), pages, page_size, seed, layout.pp, tiers)

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from msgspec import structs
+
 from dryserve.catalog.model import MoeMlp, VisionTower
 from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, tier, whole
 from dryserve.deployment.sglang_pool import size_pools
+from dryserve.deployment.sglang_tiers import hicache
 from dryserve.deployment.tiers import TierLinks
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.errors import InputError
@@ -36,7 +39,9 @@ def layout(command: Command) -> Layout:
 
 
 def with_tiers(settings: SglangSettings, replica: Replica, links: TierLinks) -> SglangSettings:
-    return settings
+    chunk = settings.chunked_prefill_size * replica.layout.attention_dp
+    share = fraction(replica.command, "mem_fraction_static", default_mem_fraction(replica, chunk))
+    return structs.replace(settings, hicache=hicache(settings, replica, links, share))
 
 
 def start(replica: Replica) -> tuple[SglangSettings, int]:

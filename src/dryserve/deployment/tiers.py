@@ -21,6 +21,7 @@ class TierLinks(Struct, frozen=True):
     ranks: int
     host_rate: float
     host_bytes: float  # the node's host memory that falls to this scheduler
+    node_share: float  # of one rank
     storage_tokens: float
     storage_rate: float
     storage_latency: int  # picoseconds
@@ -41,6 +42,7 @@ def tier_links(scenario: Scenario, replica: Replica, node: Node) -> TierLinks:
         ranks,
         (tiers.host_gb_s or (pcie if timed else inf)) * 1e9 / token_bytes,
         node.host_memory_gb * 1e9 * ranks / node.gpus,
+        1 / node.gpus,
         (tiers.storage_gb or inf) * 1e9 / stored,
         (tiers.storage_gb_s or (_STORAGE_GB_S if timed else inf)) * 1e9 / stored,
         round(latency * MS),

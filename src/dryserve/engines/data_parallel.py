@@ -92,13 +92,20 @@ class Lockstep(DataParallel):
     def _step(self, now: int) -> None:
         batches = [self._nothing if rank.idle else rank.propose(now) for rank in self.ranks]
         host: i64 = -1
-        for batch in batches:
+        stepping = []
+        for at, batch in enumerate(batches):
             if batch.decodes or batch.prefills:
                 host = max(host, self._cost.host_time(batch))
+                stepping.append(self.ranks[at])
+                now = max(now, self.ranks[at].now)  # its pass may have waited for a copy
         launched_at = start = end = now
         if host >= 0:
             launched_at += int(host)
-            start, end = self._pipeline.run(launched_at, self._cost.lockstep_time(batches))
+            duration = self._cost.lockstep_time(batches)
+            for rank in stepping:
+                start = max(start, rank.earliest_start(launched_at, duration))
+            start, end = self._pipeline.run(start, duration)
         for at, rank in enumerate(self.ranks):
+            rank.pipeline.free_at = self._pipeline.free_at
             if batches[at] is not self._nothing:
                 rank.commit(launched_at, start, end)

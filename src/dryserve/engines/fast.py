@@ -271,7 +271,8 @@ class FastEngine(Server):
         launched_at = start = end = self.now
         if batch.decodes or batch.prefills:
             launched_at += int(self.cost.host_time(batch))
-            start, end = self.pipeline.run(launched_at, self.cost.gpu_time(batch)[0])
+            duration = self.cost.gpu_time(batch)[0]
+            start, end = self.pipeline.run(self.earliest_start(launched_at, duration), duration)
         self.commit(launched_at, start, end)
 
     def _sleep(self) -> None:

@@ -107,6 +107,10 @@ class Server(Engine):
         """Finish that pass: the host is done with its step at `launched_at`, and the GPU at `end`."""
         raise NotImplementedError
 
+    def earliest_start(self, launched_at: int, duration: i64) -> int:
+        """A step may have to wait for KV that is loaded from the host as it runs."""
+        return launched_at
+
     def _outcome(self, request: Request, now: int) -> Outcome:
         return Outcome(request, now)
 

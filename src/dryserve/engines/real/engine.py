@@ -8,10 +8,12 @@ from typing import Final
 from msgspec import json
 from mypy_extensions import i64
 
+from dryserve.cache.links import Links
 from dryserve.cost.base import Batch, Cost
 from dryserve.engines.base import NEVER
 from dryserve.engines.door import Door
 from dryserve.engines.real.launcher import Launcher
+from dryserve.engines.real.transfers import answer_transfer
 from dryserve.engines.real.worker.protocol import (
     Call,
     Cancel,
@@ -25,6 +27,7 @@ from dryserve.engines.real.worker.protocol import (
     Reading,
     Setup,
     Tokens,
+    Transfer,
 )
 from dryserve.engines.server import Server, gap
 from dryserve.errors import InputError
@@ -43,10 +46,12 @@ class RealEngine(Server):
         super().__init__(replica, results, cost, door, setup.stages)
         self._launcher = launcher
         self._connection: Connection = launcher.start_replica(setup)
-        self._decode = json.Decoder(Launch | Parked | Reading | Failure).decode
+        self._decode = json.Decoder(Launch | Parked | Reading | Transfer | Failure).decode
         self._streams_itself = launcher.engine == "sglang"
         self._outcomes: dict[int, Outcome] = {}
         self._serials: dict[Run, int] = {}
+        self._runs: list[Run] = []  # by serial
+        self.links: Links | None = None  # time HiCache's transfers
         self._inbox: list[Call | Cancel] = []
         self._events: deque[Tokens | End] = deque()
         self._started = False
@@ -70,13 +75,17 @@ class RealEngine(Server):
         self.now = now
         if self._pending is None:
             self._go(now)
-        self._fill_batch(self._pending.rows if self._pending else [], now)
+        self._fill_batch(self._pending.rows if self._pending else [], max(now, self.now))
         return self.batch
 
     def commit(self, launched_at: int, start: int, end: int) -> None:
         launch = self._pending
         if launch is not None:
             self._answer(launch, Price(launched_at - launch.now, 0, 0, 0, end), start, end)
+
+    def earliest_start(self, launched_at: int, duration: i64) -> int:
+        links = self.links
+        return launched_at if links is None else links.earliest_start(launched_at, duration // self.pipeline.stages)
 
     def _accept(self, outcome: Outcome) -> None:
         request = outcome.request
@@ -114,7 +123,10 @@ class RealEngine(Server):
         return reading
 
     def _token(self, run: Run, position: int) -> int:
-        return _FIRST_TOKEN_ID + self._serials.setdefault(run, len(self._serials)) + position
+        serial = self._serials.setdefault(run, len(self._runs))
+        if serial == len(self._runs):
+            self._runs.append(run)
+        return _FIRST_TOKEN_ID + serial + position
 
     def _cancel(self, outcome: Outcome) -> None:
         self._inbox.append(Cancel(outcome.request.index))
@@ -160,7 +172,12 @@ class RealEngine(Server):
 
     def _receive(self) -> Launch | Parked | Reading:
         try:
-            message: Launch | Parked | Reading | Failure = self._decode(self._connection.recv_bytes())
+            message: Launch | Parked | Reading | Transfer | Failure = self._decode(self._connection.recv_bytes())
+            while isinstance(message, Transfer):
+                assert self.links is not None
+                self.links.gpu_free_at = self.pipeline.free_at
+                self._connection.send_bytes(b"%d" % answer_transfer(self.links, message, self._runs, _FIRST_TOKEN_ID))
+                message = self._decode(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             message = Failure(f"its process ended. {self._launcher.log()[-300:].strip()}")
         if isinstance(message, Failure):
@@ -188,8 +205,8 @@ class RealEngine(Server):
         host = int(self.cost.host_time(batch))
         gpu, slope, steps = self.cost.gpu_time(batch)
         # Where steps are logged, each is priced by itself, so a comparison also checks the fast scheduler's spans.
-        if self.logs_steps or self.pipeline.stages > 1:
-            start, end = self.pipeline.run(launch.now + host, gpu)
+        if self.logs_steps or self.pipeline.stages > 1 or self.links is not None:
+            start, end = self.pipeline.run(self.earliest_start(launch.now + host, gpu), gpu)
             self._answer(launch, Price(host, 0, 0, 0, end), start, end)
             return
         repeats = 0 if batch.prefills else int(steps) - 1

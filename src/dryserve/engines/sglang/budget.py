@@ -11,6 +11,7 @@ from dryserve.engines.sglang.settings import SglangSettings
 CONTINUE: Final = 0
 NO_MEMORY: Final = 1
 NO_COMPUTE: Final = 2
+SKIPPED: Final = 3  # it waits for storage, and others may pass it
 
 OUTPUT_CLIP: Final = 4096  # no more than this much of an answer is reserved for
 
@@ -57,10 +58,18 @@ class PrefillBudget:
 
     def add(self, sequence: SglangSequence) -> i64:
         """Take a request whose prefix is locked, if it fits. Returns whether others may follow."""
+        verdict = self.check(sequence, 0)
+        if verdict != CONTINUE:
+            return verdict
+        self._take(sequence, sequence.chunk, sequence.known() - sequence.node.end)
+        return self.state()
+
+    def check(self, sequence: SglangSequence, host_hit: i64) -> i64:
+        """Whether it fits, and with which chunk. What the host has takes memory, but no compute."""
         cache = self._cache
-        tokens = left = sequence.known() - sequence.node.end
+        tokens = left = sequence.known() - sequence.node.end - host_hit
         output = min(sequence.max_tokens - sequence.generated, OUTPUT_CLIP)
-        if float(left + output + cache.page_size) >= self.room():
+        if float(host_hit + left + output + cache.page_size) >= self.room():
             return NO_MEMORY
         if self._chunk_size == 0:
             if self.batch and cache.ceil(left) >= self._input_left:
@@ -69,8 +78,8 @@ class PrefillBudget:
             tokens = cache.floor(self.chunk_left)
             if tokens <= 0 or self.cut is not None:
                 return NO_COMPUTE
-        self._take(sequence, tokens, left)
-        return self.state()
+        sequence.chunk = tokens
+        return CONTINUE
 
     def add_projected(self, sequence: SglangSequence) -> i64:
         """Without a cache, requests that ignore EOS are admitted if the pool holds them until each has finished.

@@ -136,7 +136,7 @@ class WaitingQueue:
         starts: set[Run] = set()
         followers: set[SglangSequence] = set()
         for sequence in self.sequences:
-            sequence.node = self._cache.match(sequence.runs, sequence.known())
+            sequence.match(self._cache, sequence.known())
             if sequence.node.end <= _IN_BATCH_PREFIX <= sequence.known():
                 start = sequence.request.text.at(_IN_BATCH_PREFIX - 1)
                 if start in starts:
@@ -146,7 +146,7 @@ class WaitingQueue:
 
 
 def _matched(sequence: SglangSequence) -> i64:
-    return min(sequence.node.end, sequence.known() - 1)
+    return min(sequence.node.end + sequence.host_hit, sequence.known() - 1)
 
 
 def _uncached(sequence: SglangSequence) -> i64:

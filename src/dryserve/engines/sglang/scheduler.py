@@ -10,7 +10,7 @@ from dryserve.cache.radix import RadixCache
 from dryserve.cost.base import Cost
 from dryserve.engines.fast import FastEngine
 from dryserve.engines.sequence import DETACHED, ENDED, RUNNING, WAITING, Sequence
-from dryserve.engines.sglang.budget import CONTINUE, NO_COMPUTE, NO_MEMORY, OUTPUT_CLIP, PrefillBudget
+from dryserve.engines.sglang.budget import CONTINUE, NO_COMPUTE, NO_MEMORY, OUTPUT_CLIP, SKIPPED, PrefillBudget
 from dryserve.engines.sglang.door import SglangDoor
 from dryserve.engines.sglang.queue import WaitingQueue
 from dryserve.engines.sglang.ratio import RETRACT_STEPS, NewTokenRatio
@@ -30,13 +30,14 @@ class SglangEngine(FastEngine):
         settings: SglangSettings,
         seed: int = 0,
         spans: bool = True,
+        cache: RadixCache | None = None,
     ) -> None:
         door, stages = SglangDoor(settings), settings.pp_size
         overlap = stages == 1 and not settings.disable_overlap_schedule
         super().__init__(replica, results, cost, door, settings.page_size, overlap, stages, spans)
         self.capacity: i64 = settings.max_total_tokens
         eviction = eviction_policy(settings.radix_eviction_policy, settings.radix_eviction_policy_config)
-        self.cache = RadixCache(self.capacity, settings.page_size, eviction)
+        self.cache = RadixCache(self.capacity, settings.page_size, eviction) if cache is None else cache
         self._max_running: i64 = settings.max_running_requests
         self._max_queued: i64 = settings.max_queued_requests
         self._caching: bool = not settings.disable_radix_cache
@@ -94,9 +95,13 @@ class SglangEngine(FastEngine):
             self._prefill()
         elif self.running:
             self._decode()
-        elif self._present == 0 and self._in_flight == 0:
+        elif self._present == 0 and self._in_flight == 0 and not self._in_transit():
             self._ratio.reset()
             self._receiver.idled()
+
+    def _in_transit(self) -> bool:
+        """Whether KV moves between cache tiers."""
+        return False
 
     def _admit_requests(self) -> None:
         if self._chunked is not None:
@@ -157,7 +162,7 @@ class SglangEngine(FastEngine):
             )
         self._admit_waiting(ratio)
         self._chunked = budget.cut
-        if self._present == waiting.size and self._in_flight == 0 and self._claims == 0:
+        if self._present == waiting.size and self._in_flight == 0 and self._claims == 0 and not self._in_transit():
             # SGLang would wait for ever for room that an empty pool does not have.
             self._end(waiting.sequences[0], POOL_TOO_SMALL)
         for victim in self._preempted:
@@ -172,13 +177,17 @@ class SglangEngine(FastEngine):
 
     def _admit_waiting(self, ratio: float) -> None:
         verdict: i64 = CONTINUE
-        while verdict == CONTINUE and self._waiting.size and self._budget.state() != NO_COMPUTE:
-            head = self._waiting.sequences[0]
+        skipped: i64 = 0
+        while verdict == CONTINUE and skipped < self._waiting.size and self._budget.state() != NO_COMPUTE:
+            head = self._waiting.sequences[skipped]
             if self._slots() <= 0:
                 self._full = True
             if self._full and not (self._preempting and self._preempt_for(head, ratio)):
                 return
             verdict = self._admit(head)
+            if verdict == SKIPPED:
+                skipped += 1
+                verdict = CONTINUE
         if verdict == NO_MEMORY:
             self._full = True
 
@@ -200,10 +209,13 @@ class SglangEngine(FastEngine):
         return False
 
     def _admit(self, sequence: SglangSequence) -> i64:
-        budget = self._budget
         sequence.measured = sequence.known()
         if self._caching:
             sequence.node = self.cache.match(sequence.runs, sequence.known() - 1)
+        return self._take(sequence)
+
+    def _take(self, sequence: SglangSequence) -> i64:
+        budget = self._budget
         if budget.has_all_requests():
             return NO_COMPUTE
         self.cache.lock(sequence.node)
@@ -364,7 +376,7 @@ class SglangEngine(FastEngine):
     def _checkpoint(self, sequence: SglangSequence, tokens: i64) -> None:
         if not self._caching:
             return
-        sequence.node = self.cache.insert(sequence.runs, tokens, sequence.node)
+        sequence.node = self.cache.insert(sequence.runs, tokens, sequence.node, sequence.inserted)
         prompt_end = self.cache.floor(sequence.input_tokens)
         if 0 < prompt_end < sequence.node.end:
             self.cache.match(sequence.runs, prompt_end)  # the answer becomes a node of its own

@@ -3,6 +3,7 @@
 from mypy_extensions import i64
 
 from dryserve.cache.leaves import Node
+from dryserve.cache.radix import RadixCache
 from dryserve.engines.sequence import Sequence
 from dryserve.workload.request import Request
 
@@ -12,9 +13,14 @@ class SglangSequence(Sequence):
         super().__init__(request, now, max_tokens)
         self.runs = request.text.lineage()
         self.node = root  # where its last match ended; locked from admission on
+        self.host_hit: i64 = 0  # the tokens after that on the host
         self.inserted: i64 = 0  # how much of it has entered the tree since admission
         self.measured: i64 = 0  # its length when it was last tried for a prefill or mixed into one
         self.rank: i64 = 0  # its priority, the most urgent lowest; 0 without priority scheduling
         self.entry: i64 = 0  # orders the times at which requests last entered the queue
         self.prefilled_before: i64 = 0  # the queue's count of prefilled tokens at that time
         self.uncached = False  # its prefill has yet to enter the tree
+
+    def match(self, cache: RadixCache, tokens: i64) -> None:
+        self.node = cache.match(self.runs, tokens)
+        self.host_hit = cache.host_hit

@@ -5,6 +5,21 @@ from msgspec import Struct
 from dryserve.units import UNLIMITED
 
 
+class HiCacheSettings(Struct, frozen=True, kw_only=True):
+    """One scheduler's cache tiers. Times are picoseconds, for a token where they are floats."""
+
+    host_tokens: int  # a whole number of pages
+    host_time: float = 0.0
+    layers: int = 1  # of a pipeline stage
+    storage_tokens: int | None = None  # None without storage, and 0 without a limit
+    storage_time: float = 0.0
+    storage_latency: int = 0
+    storage_shared: bool = True
+    prefetch_threshold: int = 256
+    prefetch_timeout_base: float = 1.0  # seconds
+    prefetch_timeout_per_ki_token: float = 0.25
+
+
 class SglangSettings(Struct, frozen=True, kw_only=True):
     max_total_tokens: int  # a whole number of pages
     page_size: int
@@ -29,3 +44,8 @@ class SglangSettings(Struct, frozen=True, kw_only=True):
     stream_interval: int = 1
     radix_eviction_policy: str = "lru"
     radix_eviction_policy_config: dict[str, int] = {}
+    hicache: HiCacheSettings | None = None
+    hicache_write_policy: str = "write_through"
+    hicache_storage_prefetch_policy: str = "timeout"
+    hicache_storage_prefetch_retry_poll_interval: int = 8
+    hicache_storage_prefetch_retry_max_attempts: int = 8

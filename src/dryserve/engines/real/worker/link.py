@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import json
 
 from .probes import Probes
-from .protocol import Call, Cancel, End, Go, Launch, Parked, Price, Probe, Reading, Tokens, token_ids
+from .protocol import Call, Cancel, End, Go, Launch, Parked, Price, Probe, Reading, Tokens, Transfer, token_ids
 
 
 class UnsupportedError(Exception):
@@ -53,6 +53,10 @@ class Link:
         self.now += price.host
         self._gpu_free_at = price.end or max(self.now, self._gpu_free_at) + price.gpu
         return self._gpu_free_at
+
+    def transfer(self, what: str, *numbers: int) -> int:
+        self._connection.send_bytes(self._encode(Transfer(self.now, what, list(numbers))))
+        return int(self._connection.recv_bytes())
 
     def wait(self, until: int) -> None:
         if until > self.now:

@@ -111,5 +111,13 @@ class Reading(Struct, array_like=True, tag="reading"):
     cached: int
 
 
+class Transfer(Struct, array_like=True, tag="transfer"):
+    """A call of the simulation's links between cache tiers, by the method's name. Answered with a number."""
+
+    now: int
+    what: str
+    numbers: list[int]
+
+
 class Failure(Struct, array_like=True, tag="failure"):
     message: str

@@ -67,7 +67,7 @@ def serve(setup: Setup, link: Link) -> None:
             f"SGLang made a pool of {scheduler.max_total_num_tokens:,} tokens, not {setup.pages * setup.page_size:,}"
         )
     scheduler.model_config.vocab_size = 1 << 31  # a token beyond the vocabulary would end its answer
-    sglang_hooks.replica = Replica(scheduler, link)
+    sglang_hooks.replica = Replica(scheduler, link, setup)
     link.probes = SglangProbes(scheduler)
     random.seed(setup.seed)
     if setup.stages > 1:
@@ -122,13 +122,15 @@ def _build_scheduler(setup: Setup) -> Any:
     from sglang.srt.runtime_context import SpawnRanks, publish
     from sglang.srt.server_args import PortArgs, ServerArgs
 
-    from . import sglang_gpu
+    from . import sglang_gpu, sglang_tiers
 
     sglang_gpu.card.memory_mib = setup.memory_mib
     torch.Tensor.pin_memory = lambda tensor, *args: tensor
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{tempfile.gettempdir()}/store"  # no TCP store
     sizes = {"max_total_tokens": setup.pages * setup.page_size, "page_size": setup.page_size}
-    flags = setup.flags | _LOCAL_FLAGS | sizes | {"model_path": setup.model, "random_seed": 0}
+    flags = (
+        setup.flags | sglang_tiers.flags(setup) | _LOCAL_FLAGS | sizes | {"model_path": setup.model, "random_seed": 0}
+    )
     try:
         args = ServerArgs.from_cli_args(_parser().parse_args(_words(flags)))
         args.resolve_once()

@@ -25,6 +25,14 @@ def free_gib(*args: object, **kwargs: object) -> float:
     return _FREE_GIB
 
 
+def host_bytes(*args: object, **kwargs: object) -> int:
+    return 1 << 60
+
+
+def allocate_on_host(allocator: Any, dims: tuple[int, ...], dtype: Any, device: str) -> Any:
+    return torch.empty(dims, dtype=dtype)
+
+
 def load_model(runner: Any) -> None:
     runner.model = torch.nn.Identity()
     runner.dtype = runner.model_config.dtype

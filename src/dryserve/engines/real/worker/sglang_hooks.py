@@ -10,6 +10,7 @@ from sglang.srt.managers.schedule_batch import FINISH_MATCHED_TOKEN
 from sglang.srt.plugins.hook_registry import HookType
 
 from . import sglang_gpu as gpu
+from . import sglang_tiers
 from .sglang_replica import Replica
 
 # Set once the scheduler is built. SGLang's configuration is global, so a process holds only one.
@@ -53,12 +54,28 @@ def _after_admission(plan: Any, *args: object, **kwargs: object) -> None:
         replica.abort_if_stuck()
 
 
+def _tiers() -> sglang_tiers.Tiers:
+    assert replica.tiers is not None
+    return replica.tiers
+
+
+def _after_refetch(refetched: bool, *args: object) -> None:
+    _tiers().refetched |= refetched
+
+
+_CACHE = "mem_cache.unified_radix_cache.UnifiedRadixCache"
+_CONTROLLER = "managers.cache_controller.HiCacheController"
 _REPLACED: dict[str, Callable[..., Any]] = {
     "distributed.bootstrap._bind_threads_if_cpu": _nothing,
     "distributed.bootstrap._init_cpu_threads_env": _nothing,
     # These two would import every model that SGLang has, to learn that the stand-in is its own and has no experts.
     "model_loader.utils.get_resolved_model_impl": lambda _: ModelImpl.SGLANG,
     "eplb.expert_location.ModelConfigForExpertLocation.from_model_config": _nothing,
+    f"{_CONTROLLER}._start_storage_threads": sglang_tiers.make_queues,
+    "mem_cache.pool_host.base.host_memory_budget_bytes": gpu.host_bytes,
+    "mem_cache.pool_host.common.HostTensorAllocator.allocate": gpu.allocate_on_host,
+    "mem_cache.pool_host.common._cuda_host_register": _nothing,
+    "mem_cache.storage.backend_factory.StorageBackendFactory.create_backend": sglang_tiers.no_backend,
     "managers.load_snapshot.create_load_snapshot_writer": _nothing,  # a file in /dev/shm
     "managers.scheduler_components.output_sender.SenderWrapper.send_output": (
         lambda sender, output, req=None: replica.send(output, req)
@@ -73,6 +90,13 @@ _REPLACED: dict[str, Callable[..., Any]] = {
     "utils.network.get_zmq_socket": _nothing,
 }
 _WRAPPED: dict[str, tuple[Any, Callable[..., Any]]] = {
+    f"{_CACHE}._start_storage_prefetch_wait": (HookType.AFTER, lambda _, cache, fetch: _tiers().time_wait(fetch)),
+    f"{_CACHE}.check_hicache_events": (HookType.BEFORE, lambda _: _tiers().poll()),
+    f"{_CACHE}.prefetch_from_storage": (HookType.AFTER, lambda _, cache, request, *a, **k: _tiers().look_up(request)),
+    f"{_CACHE}.write_backup_storage": (HookType.BEFORE, lambda _, node: _tiers().will_store(node)),
+    f"{_CONTROLLER}.terminate_prefetch": (HookType.BEFORE, lambda _, fetch: _tiers().stop_read(fetch)),
+    "managers.scheduler.Scheduler._prefetch_after_device_hit_loss": (HookType.AFTER, _after_refetch),
+    "managers.scheduler.Scheduler.on_idle": (HookType.AFTER, lambda *_: replica.wait_for_transfer()),
     "managers.schedule_policy.PrefillAdder.preempt_to_schedule": (HookType.AROUND, _preempt_in_order),
     "managers.scheduler.Scheduler.get_new_batch_prefill": (HookType.AFTER, _after_admission),
     "managers.scheduler.Scheduler.init_req_max_new_tokens": (HookType.BEFORE, _keep_stop_token),

@@ -13,7 +13,8 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from .link import Link
-from .protocol import Call
+from .protocol import Call, Cancel, Setup
+from .sglang_tiers import Tiers
 
 _STATUS_OF_ABORT: dict[int | None, str] = {
     None: "cancelled",
@@ -28,7 +29,12 @@ def _rid(id: int) -> str:
 
 
 class Replica:
-    def __init__(self, scheduler: Any, link: Link) -> None:
+    def __init__(self, scheduler: Any, link: Link, setup: Setup) -> None:
+        self.tiers = Tiers(scheduler, link, setup) if setup.tiers else None
+        self._skips_reads = setup.flags.get("scheduler_recv_interval", 1) > 1
+        self._unread: list[Call | Cancel] = []
+        self._woke_at = -1
+        self._tier_hits: dict[str, tuple[int, int]] = {}
         self._scheduler = scheduler
         self._link = link
         self._no_logits = LogitsProcessorOutput(next_token_logits=None)
@@ -38,7 +44,10 @@ class Replica:
         self._open: dict[str, tuple[int, int]] = {}
 
     def read(self) -> list[Any]:
-        messages = self._link.receive(self._rested)
+        messages, self._unread = self._unread, []
+        if self._woke_at != self._link.now or self._rested:
+            messages += self._link.receive(self._rested)
+        self._woke_at = -1
         if not messages:
             return messages
         self._rested = False
@@ -47,6 +56,16 @@ class Replica:
     def rest(self) -> None:
         """After a wholly idle pass. Time may jump once more of them would change nothing."""
         self._rested = not self._scheduler._prefill_decode_interval_remaining
+
+    def wait_for_transfer(self) -> None:
+        """After a pass with nothing to launch or wait for. SGLang would poll until a transfer ends."""
+        if self.tiers is None or self._rested:
+            return
+        if self._skips_reads:  # this pass may not have asked what has arrived
+            self._unread += self._link.receive(False)
+        if not self._unread and (due := self.tiers.next_pass()) > self._link.now:
+            self._unread = self._link.receive(True, due)
+            self._woke_at = self._link.now
 
     def forward(self, batch: Any) -> Any:
         contexts = batch.seq_lens_cpu.tolist()
@@ -57,6 +76,8 @@ class Replica:
             id, offset = self._open[req.rid]
             rows += (id, tokens, context)
             next_tokens.append(context + offset)
+            if self.tiers is not None:
+                self._tier_hits.setdefault(req.rid, (req.cached_tokens_host, req.cached_tokens_storage))
         self._ready_at.append(self._link.launch(rows))
         return GenerationBatchResult(
             logits_output=self._no_logits,
@@ -85,6 +106,8 @@ class Replica:
     def abort_if_stuck(self) -> None:
         """After a pass that admitted nothing. With the pool empty too, SGLang would try the same for ever."""
         scheduler = self._scheduler
+        if self.tiers is not None and self.tiers.refetched:
+            return
         if scheduler.waiting_queue and scheduler.last_batch is None and scheduler.is_fully_idle(ignore_waiting=True):
             reason = {"type": "abort", "status_code": HTTPStatus.INTERNAL_SERVER_ERROR, "message": "Pool too small."}
             scheduler.abort_request(AbortReq(rid=scheduler.waiting_queue[0].rid, finished_reason=reason))
@@ -117,4 +140,4 @@ class Replica:
     def _end(self, rid: str, reason: dict[str, Any], retractions: int) -> None:
         if self._open.pop(rid, None) is not None:
             status = _STATUS_OF_ABORT[reason.get("status_code")] if reason["type"] == "abort" else "completed"
-            self._link.end(int(rid), status, retractions)
+            self._link.end(int(rid), status, retractions, *self._tier_hits.pop(rid, (0, 0)))

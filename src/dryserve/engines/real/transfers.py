@@ -1,0 +1,31 @@
+"""Answers a real SGLang scheduler's questions about its transfers, with the links that the fast one uses."""
+
+from dryserve.cache.links import Links
+from dryserve.engines.real.worker.protocol import Transfer
+from dryserve.workload.request import Run
+
+
+def answer_transfer(links: Links, transfer: Transfer, runs: list[Run], first_token_id: int) -> int:
+    """A token's id is the first, plus the place of its run in `runs`, plus its position."""
+    links.now = transfer.now
+    match transfer.what, transfer.numbers:
+        case "write", [tokens]:
+            return links.write(tokens)
+        case "load", [tokens]:
+            return links.load(tokens)
+        case "look_up", [last_token, start, end]:
+            return links.look_up(runs[last_token - first_token_id - end + 1], start, end)
+        case "store", [last_token, start, end]:
+            return links.store(runs[last_token - first_token_id - end + 1], start, end)
+        case "read", [tokens]:
+            return links.read(tokens)
+        case "read_end", [number]:
+            return links.read_end(number)
+        case "take_read", [number]:
+            return links.take_read(number)
+        case "stop_read", [number]:
+            links.stop_read(number)
+            return 0
+        case "rest", [due, waiting]:
+            return links.rest(due, waiting > 0)
+    raise AssertionError(transfer)

@@ -1,0 +1,35 @@
+"""Builds the schedulers of one pool, and the links and storage under their cache tiers."""
+
+from dryserve.cache.links import Links
+from dryserve.cache.storage import Storage
+from dryserve.cost.base import Cost
+from dryserve.engines.sglang.hicache import TieredSglang
+from dryserve.engines.sglang.pipelined import PipelinedSglang, PipelinedTieredSglang
+from dryserve.engines.sglang.scheduler import SglangEngine
+from dryserve.engines.sglang.settings import SglangSettings
+from dryserve.metrics.results import Results
+
+
+class SglangBuilder:
+    def __init__(self, settings: SglangSettings) -> None:
+        self._settings = settings
+        self._storage: Storage | None = None
+
+    def links(self) -> Links | None:
+        """For one more scheduler."""
+        tiers, page = self._settings.hicache, self._settings.page_size
+        if tiers is None:
+            return None
+        if tiers.storage_tokens is not None and (self._storage is None or not tiers.storage_shared):
+            self._storage = Storage(tiers.storage_tokens, page)
+        return Links(tiers.host_time, tiers.storage_time, tiers.storage_latency, tiers.layers, page, self._storage)
+
+    def engine(self, replica: int, results: Results, cost: Cost, seed: int, spans: bool) -> SglangEngine:
+        settings, links = self._settings, self.links()
+        if settings.pp_size > 1:
+            if links is None:
+                return PipelinedSglang(replica, results, cost, settings, seed)
+            return PipelinedTieredSglang(replica, results, cost, settings, seed, links)
+        if links is None:
+            return SglangEngine(replica, results, cost, settings, seed, spans)
+        return TieredSglang(replica, results, cost, settings, seed, spans, links)
