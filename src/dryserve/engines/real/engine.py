@@ -69,7 +69,8 @@ class RealEngine(Server):
         return self._probe([]).kv_usage
 
     def cached(self, request: Request) -> tuple[i64, i64, i64]:
-        return self._probe(self._ranges(request) if request.input_tokens else []).cached, 0, 0
+        reading = self._probe(self._ranges(request) if request.input_tokens else [])
+        return reading.cached, reading.host, 0
 
     def propose(self, now: int) -> Batch:
         self.now = now

@@ -109,6 +109,7 @@ class Reading(Struct, array_like=True, tag="reading"):
     queued: int
     kv_usage: float
     cached: int
+    host: int = 0  # the tokens after those that the host tier has
 
 
 class Transfer(Struct, array_like=True, tag="transfer"):
