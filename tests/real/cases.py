@@ -61,6 +61,9 @@ def cases(draw, commands):
     serve = draw(commands)
     if "--kv-offloading-size" in serve or "--enable-hierarchical-cache" in serve:
         scenario["tiers"] = {"host_gb_s": draw(pick(None, 20, 2, 0.2))}
+    if "--enable-hierarchical-cache" in serve and "ids" in drawn[0]:  # the prompts come again, once evicted
+        again = drawn[-1]["at_ms"] + draw(pick(900, 30))
+        drawn = drawn + [row | {"at_ms": again + row["at_ms"] / 4, "out": 2, "cap": 2} for row in drawn]
     if "--hicache-storage-backend" in serve:
         scenario["tiers"] |= {"storage_gb": draw(pick(None, 0.1)), "storage_gb_s": draw(pick(None, 5, 0.5))}
         scenario["tiers"] |= {"storage_latency_ms": draw(pick(None, 0.3, 4)), "storage_shared": draw(pick(True, False))}

@@ -31,7 +31,8 @@ def hicache_flags(draw):
     if draw(pick(False, True)):
         timeouts = '"prefetch_timeout_base": 0.002, "prefetch_timeout_per_ki_token": 0.03'
         flags |= {
-            "hicache-ratio": draw(pick(1.2, 0.5, 2)),
+            # Under write-back, SGLang runs out of memory if all of a small host tier waits to be stored.
+            "hicache-ratio": 3 if flags["hicache-write-policy"] == "write_back" else draw(pick(1.2, 0.5, 2)),
             "hicache-storage-backend": draw(pick("file", "mooncake")),
             "hicache-storage-prefetch-policy": draw(pick(None, "wait_complete", "best_effort")),
             "hicache-storage-backend-extra-config": f'{{"prefetch_threshold": {draw(pick(8, 32))}, {timeouts}}}',

@@ -48,6 +48,7 @@ def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
     replica = Replica(command, model, gpu, engine.layout(command), scenario.kv_tokens, notes=[], typical_tokens=typical)
     replica.check()
     settings, kv_tokens = engine.start(replica)
+    engine.check_tiers(scenario)
     settings = engine.with_tiers(settings, replica, tier_links(scenario, replica, node))
     lockstep = replica.layout.shares_experts and (command.engine == "sglang" or model.has_experts)
     evidence = None

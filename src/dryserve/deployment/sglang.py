@@ -7,6 +7,7 @@ from msgspec import structs
 from dryserve.catalog.model import MoeMlp, VisionTower
 from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, tier, whole
 from dryserve.deployment.sglang_pool import size_pools
+from dryserve.deployment.sglang_tiers import check_tiers as check_tiers
 from dryserve.deployment.sglang_tiers import hicache
 from dryserve.deployment.tiers import TierLinks
 from dryserve.engines.sglang.settings import SglangSettings

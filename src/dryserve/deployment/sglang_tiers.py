@@ -3,7 +3,7 @@
 from math import inf
 from typing import Annotated
 
-from msgspec import DecodeError, Meta, Struct, json, structs
+from msgspec import Meta, Struct, ValidationError, convert, structs
 
 from dryserve.deployment.replica import Replica, setting
 from dryserve.deployment.tiers import TierLinks
@@ -105,12 +105,12 @@ def _host_tokens(settings: SglangSettings, replica: Replica, links: TierLinks, g
 
 
 def _prefetch(replica: Replica) -> _Prefetch:
-    flag, config = "--hicache-storage-backend-extra-config", "hicache_storage_backend_extra_config"
-    text = setting(replica.command, config, "") or "{}"
-    if text.startswith("@"):
+    flag = "--hicache-storage-backend-extra-config"
+    config = replica.command.flags.get("hicache_storage_backend_extra_config") or {}
+    if isinstance(config, str) and config.startswith("@"):
         replica.notes.append(f"The file of {flag} is not read. Give its prefetch settings as JSON.")
         return _Prefetch()
     try:
-        return json.decode(text, type=_Prefetch)
-    except (DecodeError, RecursionError) as error:
+        return convert(config, _Prefetch)
+    except ValidationError as error:
         raise InputError(f"{flag} must be a JSON object with numbers for its prefetch settings: {error}.") from error

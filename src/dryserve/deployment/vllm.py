@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import structs
 
 from dryserve.deployment.replica import Layout, Replica, given, ranks, setting, spelled, tier, whole
+from dryserve.deployment.vllm_offload import check_tiers as check_tiers
 from dryserve.deployment.vllm_offload import with_tiers as with_tiers
 from dryserve.deployment.vllm_pool import Pool
 from dryserve.engines.vllm.settings import VllmSettings

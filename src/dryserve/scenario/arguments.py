@@ -144,7 +144,8 @@ def _given(table: Table, flag: Flag, spelling: str, values: list[str]) -> Given:
 
 def _check(flag: Flag, spelling: str, value: Any, accepted: object) -> None:
     """Only modelled flags are held to their choices: the others' choices differ from release to release."""
-    if isinstance(value, dict | list) and flag.kind not in ("json", "list") and not flag.name.startswith("json_"):
+    takes_json = flag.kind in ("json", "list") or flag.name.startswith("json_") or flag.name.endswith("_extra_config")
+    if isinstance(value, dict | list) and not takes_json:
         raise InputError(f"{spelling} takes a name, not JSON.")
     if flag.choices and str(value) not in flag.choices:
         nearest = did_you_mean(str(value), flag.choices)

@@ -24,7 +24,8 @@ _NAMED_VALUE = (
 def is_secret(name: str) -> bool:
     """Whether a flag, variable or JSON key of this name holds a credential."""
     name = name.lower().replace("-", "_")
-    return name.replace("_", "").endswith(_SECRET_ENDINGS) and not name.endswith(("_per_token", "_first_token"))
+    counts_tokens = name.endswith(("_per_token", "_per_ki_token", "_first_token"))
+    return name.replace("_", "").endswith(_SECRET_ENDINGS) and not counts_tokens
 
 
 def scrub_text(text: str) -> str:
