@@ -22,6 +22,7 @@ from dryserve.workload.request import Request, Run
 SERVE = "sglang serve --model-path meta-llama/Llama-3.1-8B-Instruct"
 HOST = "--enable-hierarchical-cache"
 STORAGE = f"{HOST} --hicache-storage-backend mooncake"
+CONFIG = "--hicache-storage-backend-extra-config"
 
 
 def tier_rows(results):
@@ -218,11 +219,8 @@ def test_a_prefill_pool_has_tiers(tmp_path):
         ("--hicache-write-policy write_back", {}),
         ("--hicache-write-policy write_through_selective", {}),
         ("--hicache-storage-prefetch-policy best_effort", {}),
-        ("""--hicache-storage-backend-extra-config '{"prefetch_threshold": 4096}'""", {}),
-        (
-            """--hicache-storage-backend-extra-config '{"prefetch_timeout_base":0,"prefetch_timeout_per_ki_token":0}'""",
-            {},
-        ),
+        (CONFIG + """ '{"prefetch_threshold": 4096}'""", {}),
+        (CONFIG + """ '{"prefetch_timeout_base": 0, "prefetch_timeout_per_ki_token": 0}'""", {}),
         ("", {"host_gb_s": 5}),
         ("", {"storage_gb": 0.5}),
         ("", {"storage_gb_s": 2}),
@@ -256,7 +254,7 @@ def test_a_request_that_waits_looks_again_for_what_was_stored_meanwhile(setting)
         (f"{HOST} --disable-radix-cache", {}, "does not start"),
         ("", {"tiers": {"host_gb_s": 5}}, "tiers.host_gb_s has no effect without --enable-hierarchical-cache"),
         (HOST, {"tiers": {"storage_gb": 5}}, "tiers.storage_gb has no effect without --hicache-storage-backend"),
-        (f"{STORAGE} --hicache-storage-backend-extra-config [1]", {}, "JSON object"),
+        (f"{STORAGE} {CONFIG} [1]", {}, "JSON object"),
     ],
 )
 def test_refusals(tmp_path, flags, keys, message):

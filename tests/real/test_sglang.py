@@ -82,3 +82,26 @@ def test_flags_that_sglang_refuses_give_its_reason(launcher, tmp_path):
     with launcher("sglang").start_replica(setup) as connection:
         message = messages.decode(connection.recv_bytes(), type=Failure).message
     assert message.startswith("SGLang refuses these flags: chunked_prefill_size must be divisible by page_size")
+
+
+@pytest.mark.parametrize("policy", ["write_through", "write_through_selective", "write_back"])
+def test_hicache_is_identical_with_shared_storage_and_opens_no_backend(policy, tmp_path, launcher):
+    """Nothing serves the backend that is named. Each of two replicas gets prompts that only the other has seen."""
+    names = "AABBCCDDEEFFGGHHIIJJHHAABB" + "KLKLMNMNOPOPQRQRSTSTLKNM"
+    lengths = {"input_length": 1025, "output_length": 4}
+    rows = [
+        {"timestamp": 40 * at, "hash_ids": [2 * ord(name), 2 * ord(name) + 1, 1000 + at]} | lengths
+        for at, name in enumerate(names)
+    ]
+    trace = tmp_path / "trace.jsonl"
+    trace.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags = "--max-total-tokens 2560 --page-size 4 --enable-hierarchical-cache --hicache-storage-backend mooncake"
+    parts = {"gpu": "h100-sxm", "serve": f"{SERVE} {flags} --hicache-write-policy {policy}", "replicas": 2}
+    parts |= {"router": "round-robin", "workload": {"trace": str(trace)}}
+    assert_identical(load_scenario(parts), launcher("sglang"))
+    fast, real = (
+        run(load_scenario(parts | {"scheduler": kind}), launcher=launcher("sglang")).summary
+        for kind in ("fast", "real")
+    )
+    assert fast["storage_hit_rate"] == real["storage_hit_rate"] > 0
+    assert fast["host_hit_rate"] == real["host_hit_rate"]

@@ -200,7 +200,7 @@ class HostCache(RadixCache):
 
     def _write_through(self, node: Node, since: i64) -> None:
         """Write the nodes that enough requests have cached, with all before them, as far as there is room."""
-        chain = []
+        chain: list[Node] = []
         while not node.backed and node is not self.root:
             if node.end > since:
                 node.hits += 1

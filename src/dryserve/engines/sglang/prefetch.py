@@ -235,7 +235,7 @@ class Prefetcher:
                 ready.append(sequence)
         if len(ready) > 1:
             due = set(ready)
-            ready = [cast(TieredSequence, one) for one in self._waiting.sequences if one in due]
+            ready = [one for one in cast(deque[TieredSequence], self._waiting.sequences) if one in due]
         for sequence in ready:
             sequence.retries += 1
             self.start(sequence, sequence.known_hit)
