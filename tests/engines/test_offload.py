@@ -128,6 +128,7 @@ def connector(name="OffloadingConnector", **options):
     [
         ("", 0, []),
         ("--kv-offloading-size 2", 1024, []),  # a block has 2 MiB
+        ("--kv-offloading-size 1000", 512_000, []),
         ("--kv-offloading-size 2 -tp 2", 1024, []),
         ("--kv-offloading-size 2 --kv-offloading-backend lmcache", 0, ["--kv-offloading-backend"]),
         (connector(cpu_bytes_to_use=2**30, eviction_policy="lru"), 512, []),
@@ -149,7 +150,8 @@ def test_nixl_is_what_a_pair_of_pools_does_anyway():
 @pytest.mark.parametrize(
     ("flags", "more", "message"),
     [
-        ("--kv-offloading-size 300", {}, "node.host_memory_gb"),
+        ("--kv-offloading-size 2000", {}, "node.host_memory_gb"),
+        ("--kv-offloading-size 1000 -dp 2", {}, "each data-parallel rank"),
         ("--kv-offloading-size 32", {"gpu": "dgx-spark"}, "--gpu-memory-utilization"),
         ("--kv-offloading-size 0.001", {}, "one block"),
         (connector(), {}, "cpu_bytes_to_use"),

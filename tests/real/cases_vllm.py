@@ -6,10 +6,15 @@ from real.cases import MIXTURE, MODEL, pick, spell
 def commands(draw):
     block, chunking = draw(pick(16, 4, 1, 32)), draw(pick(True, True, True, False))
     length = draw(pick(384, 384, 192))
+    offload = draw(pick(None, None, None, 0.01, 0.03, 0.08, 1))  # a GiB holds 8,192 tokens of MODEL
+    pool = draw(pick(20000, length, length, length + 64, 640, 1200))
+    if offload:
+        block = max(block, 2)  # with blocks of one token, vLLM loads a prompt of one token for ever
+        pool = min(pool, 512)
     flags = {
         "max-model-len": length,
         "block-size": block,
-        "num-gpu-blocks-override": 1 + draw(pick(20000, length, length, length + 64, 640, 1200)) // block,
+        "num-gpu-blocks-override": 1 + pool // block,
         "max-num-batched-tokens": draw(pick(None, 32, 100, 12)) if chunking else draw(pick(None, length)),
         "max-num-seqs": draw(pick(None, None, 4, 12)),
         "max-num-active-seqs": draw(pick(*[None] * 6, 3)),
@@ -29,8 +34,8 @@ def commands(draw):
         "pipeline-parallel-size": draw(pick(*[None] * 5, 2, 3)),
         "data-parallel-size": draw(pick(*[None] * 6, 2)),
         "stream-interval": draw(pick(None, None, None, 5)),
-        "kv-offloading-size": draw(pick(None, None, None, 0.01, 0.03, 0.08, 1)),  # 8,192 tokens of MODEL to the GiB
+        "kv-offloading-size": offload,
     }
-    if flags["kv-offloading-size"] and flags["num-gpu-blocks-override"] * block > 1000:  # or little would be loaded
-        flags["num-gpu-blocks-override"] = 1 + draw(pick(length, length + 128, 20000)) // block
+    if offload and flags["scheduling-policy"]:
+        flags["no-scheduler-reserve-full-isl"] = None  # or vLLM can hang, with loads that hold each other's blocks
     return ["vllm", "serve", draw(pick(MODEL, MIXTURE)), "--quantization", "fp8", *spell(flags)]

@@ -16,6 +16,7 @@ from dryserve.engines.real.worker import vllm_plugin
 from dryserve.engines.real.worker.protocol import Call, Cancel, End, Failure, Go, Launch, Parked, Price
 from dryserve.report.verdict import format_verdict
 from dryserve.scenario.load import load_scenario
+from dryserve.scenario.schema import Tiers
 from dryserve.simulation import run
 from dryserve.units import NS
 from dryserve.verification import verify
@@ -143,3 +144,31 @@ def test_flags_that_vllm_refuses_are_reported_in_its_words(launcher):
 def test_a_scheduler_that_would_hang_is_reported(launcher):
     heard = converse(launcher("vllm"), {"enable_chunked_prefill": False, "max_num_scheduled_tokens": 8}, [call(1)])
     assert "hangs" in heard[-1].message
+
+
+class CacheReader:
+    def __init__(self):
+        self.seen = []
+
+    def route(self, request, replicas):
+        self.seen.append(replicas[0].cached_by_tier(request))
+        return replicas[0]
+
+
+@pytest.mark.parametrize("flags", ["", "--no-async-scheduling --no-enable-prefix-caching", "-pp 2"])
+def test_the_cpu_tier_gives_the_same_hits_and_times(flags, launcher, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    rows = [
+        {"timestamp": 150 * at, "input_length": 1000, "output_length": 1 + at % 3, "hash_ids": [first, first + 1]}
+        for at, first in enumerate([0, 2, 0, 4, 2, 2, 6, 0, 4, 6])
+    ]
+    trace.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    flags += " --max-model-len 1024 --num-gpu-blocks-override 80 --kv-offloading-size 0.4"
+    fast = structs.replace(scenario(flags, trace=str(trace)), tiers=Tiers(host_gb_s=1))
+    our_router, their_router = CacheReader(), CacheReader()
+    ours = run(fast, router=our_router)
+    theirs = run(structs.replace(fast, scheduler="real"), launcher=launcher("vllm"), router=their_router)
+    assert our_router.seen == their_router.seen
+    assert any(host for _, host, _ in our_router.seen)
+    assert ours.requests() == theirs.requests()
+    assert ours.summary["host_hit_rate"] == theirs.summary["host_hit_rate"] > 0.1

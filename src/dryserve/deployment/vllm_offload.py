@@ -78,8 +78,8 @@ def _check_memory(size: int, flag: str, replica: Replica, links: TierLinks) -> N
         where = f"that vLLM leaves of the one memory that a {gpu.name}'s CPU and GPU share"
         remedy = "lower --gpu-memory-utilization, though the same memory serves better as KV cache"
     else:
-        room = links.host_bytes
-        where = f"of the node's memory that falls to {links.ranks} of its GPUs"
-        remedy = "set node.host_memory_gb and node.gpus to your machine's"
+        room = links.host_bytes / min(replica.layout.gpus * links.node_share, 1)  # a replica may have a node to itself
+        where = "of host memory" + (" for each data-parallel rank" if replica.layout.schedulers > 1 else "")
+        remedy = "set node.host_memory_gb to your machine's"
     if size > room:
         raise InputError(f"{flag} asks for more than the {room / GIB:,.1f} GiB {where}. Lower it, or {remedy}.")

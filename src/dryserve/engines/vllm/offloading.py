@@ -1,4 +1,4 @@
-"""vLLM's OffloadingConnector, on the way in: a request takes blocks for what the CPU tier has, and waits for the copy."""
+"""vLLM's OffloadingConnector, on the way in: a request takes blocks for its hit, and waits for the copy."""
 
 from typing import cast
 

@@ -63,7 +63,7 @@ class StoringVllm(PipelinedVllm):
             self._stalled = False
         if self._flushed_at > self.now:
             for sequence in self.solo:
-                if sequence.position > self._admitted_before and sequence.preemptions == 0 and not self.led:
+                if sequence.position > self._admitted_before and sequence.preemptions == 0:
                     sequence.admitted_at = self._flushed_at
             self.now = self._flushed_at
 
@@ -138,7 +138,7 @@ class StoringVllm(PipelinedVllm):
     def commit(self, launched_at: int, start: int, end: int) -> None:
         now = self.now
         if self.batch.decodes or self.batch.prefills:
-            now, self._computed_at = max(now, launched_at), end
+            now, self._computed_at = launched_at, end
         report = self._reports[self._turn]
         self._loads.start_planned(max(now, self._computed_at))
         self._loads.poll(now, report)
@@ -146,7 +146,6 @@ class StoringVllm(PipelinedVllm):
         self._stores.start_planned(max(now, self._computed_at))
         self._unheard += len(report)
         super().commit(launched_at, start, end)
-        self.now = max(self.now, now)
         if not self._step.launched:
             self._hear()
 

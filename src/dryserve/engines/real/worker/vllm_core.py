@@ -1,5 +1,6 @@
 """Builds vLLM's EngineCore as `vllm serve` does, and turns its loop."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,7 @@ from .link import Link, UnsupportedError
 from .probes import VllmProbes
 from .protocol import Call, Setup
 from .vllm_executor import Answer, SimulatedExecutor
-from .vllm_offload import Copier, transfer_config
+from .vllm_offload import Copier, on_host, transfer_config
 from .vllm_platform import SimulatedPlatform
 
 
@@ -73,6 +74,7 @@ class Loop:
         self._answers: dict[str, Answer] = self._core.model_executor.answers
         self._copier = Copier(setup, self._core.scheduler.connector) if setup.tiers else None
         self._core.model_executor.copier = self._copier
+        link.on_host = partial(on_host, self._core) if setup.tiers else None
 
     def run(self) -> None:
         core, copier = self._core, self._copier

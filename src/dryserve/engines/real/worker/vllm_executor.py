@@ -6,14 +6,14 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-from .link import Link
+from .link import Link, UnsupportedError
 from .vllm_offload import Copier
 
 
 class Answer:
     """What a worker needs to know of a request."""
 
-    __slots__ = ("first_token", "id", "loaded_from", "host_tokens", "prefill", "request")
+    __slots__ = ("first_token", "host_tokens", "id", "loaded_from", "prefill", "request")
 
     def __init__(self, id: int, first_token: int, request: Any) -> None:
         self.id = id
@@ -79,10 +79,12 @@ class SimulatedExecutor(Executor):
         if copier is None:
             return link.launch(rows) if rows else 0
         for job in plan.load_jobs.values():
-            self.answers[job.req_id].loaded_from = job.dst_spec.block_indices[0] * self.cache_config.block_size
-        flushed_at = link.now = copier.flush(plan, link.now)
+            answer = self.answers[job.req_id]
+            if answer.request.num_tokens == 1:
+                raise UnsupportedError("vLLM would load a prompt of one token for ever. Use a --block-size above 1.")
+            answer.loaded_from = job.dst_spec.block_indices[0] * self.cache_config.block_size
+        link.now = copier.flush(plan, link.now)
         end = link.launch(rows) if rows else 0
-        link.now = max(link.now, flushed_at)  # ranks in lockstep launch together, whatever one of them waits for
         output.kv_connector_output = copier.after_launch(plan, link.now, end)
         return end
 
