@@ -10,7 +10,7 @@ from msgspec import structs
 from rig import Rig, call, calls, step_times, vllm, vllm_settings
 
 from dryserve.deployment.deploy import deploy
-from dryserve.deployment.vllm_offload import check_tiers, paired
+from dryserve.deployment.vllm_offload import paired
 from dryserve.errors import InputError
 from dryserve.scenario.load import load_scenario
 from dryserve.simulation import run
@@ -166,7 +166,7 @@ def test_a_tier_that_cannot_be_is_refused(flags, more, message):
 @pytest.mark.parametrize(("flags", "key"), [("", "host_gb_s"), ("--kv-offloading-size 1", "storage_gb")])
 def test_keys_that_nothing_uses_are_refused(flags, key):
     with pytest.raises(InputError, match=key):
-        check_tiers(scenario(flags, tiers={key: 1}))
+        deploy(scenario(flags, tiers={key: 1}))
 
 
 @pytest.mark.parametrize("layout", ["", "-pp 2", "-dp 2", "prefill"])

@@ -80,8 +80,9 @@ class StoringVllm(PipelinedVllm):
 
     def _stop_running(self, sequence: Sequence) -> None:
         super()._stop_running(sequence)
-        if sequence in self._storing:
-            self._storing.remove(cast(OffloadedSequence, sequence))
+        stopped = cast(OffloadedSequence, sequence)
+        if stopped in self._storing:
+            self._storing.remove(stopped)
 
     def _commit(self, sequence: VllmSequence) -> None:
         super()._commit(sequence)
