@@ -45,8 +45,9 @@ class Replica:
 
     def read(self) -> list[Any]:
         messages, self._unread = self._unread, []
-        if self._woke_at != self._link.now or self._rested:
-            messages += self._link.receive(self._rested)
+        idle = self._rested and not messages
+        if idle or self._woke_at != self._link.now:
+            messages += self._link.receive(idle)
         self._woke_at = -1
         if not messages:
             return messages
