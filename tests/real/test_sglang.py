@@ -98,7 +98,7 @@ def test_hicache_is_identical_with_shared_storage_and_opens_no_backend(policy, t
     flags = "--max-total-tokens 2560 --page-size 4 --enable-hierarchical-cache --hicache-storage-backend mooncake"
     parts = {"gpu": "h100-sxm", "serve": f"{SERVE} {flags} --hicache-write-policy {policy}", "replicas": 2}
     parts |= {"router": "round-robin", "workload": {"trace": str(trace)}}
-    assert_identical(load_scenario(parts), launcher("sglang"))
+    assert_identical(load_scenario(parts), launcher)
     fast, real = (
         run(load_scenario(parts | {"scheduler": kind}), launcher=launcher("sglang")).summary
         for kind in ("fast", "real")

@@ -44,10 +44,12 @@ class Priority(Lru):
 
     def inserted(self, node: Node, since: i64, prompt_end: i64, priority: i64) -> None:
         answered = prompt_end < node.end
-        while node.parent is not None:
-            worth = priority + 1 if answered and node.end <= prompt_end else priority
+        while True:  # the root too, from which what is fetched takes its worth
+            worth = priority + 1 if answered and node.end <= prompt_end and prompt_end else priority
             node.worth = max(node.worth, worth) if node.rated else worth
             node.rated = True
+            if node.parent is None:
+                return
             node = node.parent
 
     def fetched(self, leaf: Node, parent: Node) -> None:

@@ -105,7 +105,8 @@ class Lockstep(DataParallel):
             for rank in stepping:
                 start = max(start, rank.earliest_start(launched_at, duration))
             start, end = self._pipeline.run(start, duration)
+            for rank in stepping:
+                rank.pipeline.free_at = self._pipeline.free_at
         for at, rank in enumerate(self.ranks):
-            rank.pipeline.free_at = self._pipeline.free_at
             if batches[at] is not self._nothing:
                 rank.commit(launched_at, start, end)

@@ -166,21 +166,26 @@ class TieredSglang(SglangEngine):
 
     def _horizon(self) -> i64:
         host = self.host
-        if host.writes or host.loads:
+        if host.writes and self._prefetcher is not None:  # each goes on to storage in the pass that sees its end
             return 0
         steps = super()._horizon()
         if steps and self._prefetcher is not None:
             steps = self._prefetcher.quiet_passes(steps)
-        if steps and host.writes_back:  # an eviction would hold the scheduler up
+        # An eviction would hold the scheduler up, or depend on which copies have ended.
+        if steps and (host.writes_back or host.writes or host.loads):
             spare = host.free // host.page_size - self.cohort.size
             steps = self.cohort.steps_within(spare, steps) if spare >= 0 else 0
         return steps
 
     def _settle(self, steps: i64) -> None:
         super()._settle(steps)
+        host = self.host
+        if host.writes or host.loads or host.stores:
+            self._links.now = self._span.last_scheduled_at() if steps > 1 else self.now
+            host.finish_copies()
+            host.finish_stores(self._links.now, len(host.stores))
         if self._prefetcher is not None:
             self._prefetcher.skip(steps)
-            self.host.finish_stores(self._span.last_scheduled_at() if steps > 1 else self.now, len(self.host.stores))
 
 
 def _count_hits(sequence: TieredSequence, on_gpu: i64) -> None:
