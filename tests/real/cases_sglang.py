@@ -79,6 +79,8 @@ def commands(draw):
     if flags["scheduler-recv-interval"] is None:
         layouts.append({"tp-size": 2, "dp-size": 2, "enable-dp-attention": True, "max-total-tokens": 640})
     flags |= draw(pick(*[{}] * 7, *layouts))
+    if "enable-dp-attention" in flags and (flags["chunked-prefill-size"], flags["page-size"]) == (48, 16):
+        flags["chunked-prefill-size"] = 96  # each rank's half must be whole pages
     if not flags["disable-radix-cache"] and draw(pick(False, True)):
         flags |= draw(hicache_flags())
     return ["sglang", "serve", "--model-path", MODEL, *spell(flags)]

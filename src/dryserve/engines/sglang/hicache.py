@@ -174,7 +174,8 @@ class TieredSglang(SglangEngine):
         # An eviction would hold the scheduler up, or depend on which copies have ended.
         if steps and (host.writes_back or host.writes or host.loads):
             spare = host.free // host.page_size - self.cohort.size
-            steps = self.cohort.steps_within(spare, steps) if spare >= 0 else 0
+            if spare < self.cohort.size * (steps // host.page_size + 1):
+                steps = self.cohort.steps_within(spare, steps) if spare >= 0 else 0
         return steps
 
     def _settle(self, steps: i64) -> None:

@@ -33,6 +33,8 @@ class WaitingQueue:
         self._longest_output = self._policy == "lof"
         # These orders depend on the request alone, so each is put in its place as it comes.
         self._ranked: bool = settings.enable_priority_scheduling or self._longest_output
+        # With storage, the order between sorts decides who looks for a miss again, so it has to be SGLang's own.
+        self._ranks_late = self._ranked and settings.hicache is not None and settings.hicache.storage_tokens is not None
         self._sorts = self._policy not in ("fcfs", "lof")
         self._refreshing: bool = not settings.disable_radix_cache and settings.radix_eviction_policy == "lru"
         self._refreshes: i64 = 0
@@ -44,7 +46,7 @@ class WaitingQueue:
         sequence.entry = self._entries
         sequence.prefilled_before = self._prefilled
         self.size += 1
-        if self._ranked:
+        if self._ranked and not self._ranks_late:
             insort(self.sequences, sequence, key=self._place)
         else:
             self.sequences.append(sequence)
@@ -68,7 +70,9 @@ class WaitingQueue:
     def sort(self, running: list[Sequence]) -> None:
         if self.size == 0:
             return
-        if self._sorts:
+        if self._ranks_late:
+            self.sequences = deque(sorted(self.sequences, key=self._place))
+        elif self._sorts:
             if self._policy == "random":
                 self._shuffle()
             elif self._policy == "routing-key":
