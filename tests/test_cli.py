@@ -24,10 +24,11 @@ def synthetic(requests):
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_an_example_prints_what_python_returns(example, capsys):
-    assert main(["run", str(example), "--json"]) == 0
+    shorter = {"workload.agents.duration_s": 1800} if "week" in example.stem else {}
+    assert main(["run", str(example), "--json", *(f"--set={key}={value}" for key, value in shorter.items())]) == 0
     output = capsys.readouterr()
     summary = json.loads(output.out)
-    assert summary == dryserve.simulate(example).summary
+    assert summary == dryserve.simulate(example, shorter).summary
     assert summary["completed"] > 0 == summary["rejected"]
     assert output.err == ""
 

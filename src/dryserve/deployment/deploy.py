@@ -14,6 +14,7 @@ from dryserve.deployment.cost import replica_cost
 from dryserve.deployment.model import load_model
 from dryserve.deployment.replica import Replica, typical_tokens
 from dryserve.deployment.tiers import tier_links
+from dryserve.deployment.vllm_offload import paired
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.scenario.schema import Scenario, StepTable, StepTime, Tiers
@@ -39,7 +40,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
 
 def deploy(scenario: Scenario, scales: Scales | None = None) -> Deployment:
     """`scales` stand in for the scenario's profile."""
-    command = scenario.serve
+    command = paired(scenario.serve) if scenario.prefill else scenario.serve
     engine = vllm if command.engine == "vllm" else sglang
     gpu = find_gpu(scenario.gpu)
     node = find_node(gpu, scenario.node)

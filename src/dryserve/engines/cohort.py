@@ -79,7 +79,7 @@ class Cohort:
 
     def steps_within(self, pages: i64, steps: i64) -> i64:
         """The most steps, up to the given number, that start no more than `pages` pages."""
-        if self.size * steps <= pages:
+        if self.size * ((steps - 1) // self._page_size + 1) <= pages:
             return steps
         low: i64 = 0
         while low < steps:

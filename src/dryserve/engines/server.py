@@ -63,16 +63,18 @@ class Server(Engine):
             self._set_timer(max(queued_at, outcome.arrived_at + int(request.patience_ns) * NS), outcome)
 
     def advance(self, until: int) -> None:
-        while self._timers and self._timers[0][0] <= until:
-            due, _, outcome = heappop(self._timers)
+        timers = self._timers
+        while True:
+            while timers and (stale := timers[0][2]) is not None and stale.ended:
+                heappop(timers)
+            self._run(min(until, timers[0][0]) if timers else until)  # which may set an earlier timer
+            if not timers or timers[0][0] > until:
+                return
+            due, _, outcome = heappop(timers)
             if outcome is None:
-                self._run(due)
                 self.wake(due)
             elif not outcome.ended:
-                self._run(due)
-                if not outcome.ended:
-                    self._fire(outcome, due)
-        self._run(until)
+                self._fire(outcome, due)
 
     def next_event(self) -> int:
         due = self._next_event()

@@ -38,7 +38,7 @@ class Run:
 
 
 class Program:
-    """Calls that make up one task, such as a conversation or an agent's run. Exactly one of them waits for no other."""
+    """Calls that make up one task, such as a conversation or an agent's run. Some wait for others."""
 
     def __init__(self, calls: i64) -> None:
         self.calls = calls  # that have not ended
