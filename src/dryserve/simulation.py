@@ -16,6 +16,7 @@ from dryserve.fleet import Fleet
 from dryserve.metrics.results import Results
 from dryserve.metrics.rows import request_rows
 from dryserve.metrics.summary import Targets, summarise
+from dryserve.metrics.verdict import queue_grows, refusals, worst_hour
 from dryserve.replicas import PREFILL, fast_schedulers, real_schedulers, start_replica
 from dryserve.runtime import hot_section
 from dryserve.scenario.load import load_scenario
@@ -112,6 +113,7 @@ def _figures(results: Results, traffic: Traffic, slo: Slo | None) -> dict[str, A
     targets = [_targets(slo if one.slo is None else Slo(**one.slo)) for one in traffic.classes] or [_targets(slo)]
     knows_prefixes = any(workload.knows_prefixes for workload in traffic.workloads)
     summary = summarise(results, targets, knows_prefixes)
+    summary |= _verdict(results, targets, any(not workload.concurrency for workload in traffic.workloads))
     summary["retries"] = results.retries
     summary["classes"] = {
         one.name: summarise(results, targets, knows_prefixes, group) for group, one in enumerate(traffic.classes)
@@ -119,10 +121,23 @@ def _figures(results: Results, traffic: Traffic, slo: Slo | None) -> dict[str, A
     return summary
 
 
+def _verdict(results: Results, targets: list[Targets | None], open_loop: bool) -> dict[str, Any]:
+    hours = [(worst_hour(results, one, group), one.attainment) for group, one in enumerate(targets) if one is not None]
+    judged = [(worst, wanted) for worst, wanted in hours if worst is not None]
+    grows = open_loop and queue_grows(results)
+    attained = all(worst >= wanted for worst, wanted in judged)
+    return {
+        "worst_hour_attainment": min((worst for worst, _ in judged), default=None),
+        "queue_grows": grows,
+        "meets_slo": attained and not grows and not refusals(results) if judged else None,
+    }
+
+
 def _targets(slo: Slo | None) -> Targets | None:
     if slo is None:
         return None
-    return Targets(*(inf if limit is None else float(limit) for limit in (slo.ttft_ms, slo.tpot_ms, slo.e2e_ms)))
+    ttft, tpot, e2e = (inf if limit is None else float(limit) for limit in (slo.ttft_ms, slo.tpot_ms, slo.e2e_ms))
+    return Targets(ttft, tpot, e2e, float(slo.attainment))
 
 
 def _setup(scenario: Scenario, deployment: Deployment, fleet: Fleet) -> dict[str, Any]:

@@ -25,7 +25,8 @@ from dryserve.engines.sequence import (
 )
 from dryserve.engines.server import Server, gap
 from dryserve.engines.span import Span
-from dryserve.metrics.results import COMPLETED, UNKNOWN, Outcome, Results, leaving_status
+from dryserve.metrics.meter import Meter
+from dryserve.metrics.results import COMPLETED, UNKNOWN, Discarded, Outcome, Results, leaving_status
 
 
 class FastEngine(Server):
@@ -59,6 +60,7 @@ class FastEngine(Server):
         self.hands_over = False  # whether it is a prefill replica, which keeps a request's KV until that has moved
         self._claims: i64 = 0  # that are open
         self._changes: i64 = 0  # counts what a pass can do besides launching a step
+        self.meter = Meter(results.timeline, replica, isinstance(results, Discarded))
         self._logged: list[Row] = []
         self._inbox: list[Sequence] = []  # a request is in it a second time once its client has left
         self._streams_each = door.stream_interval == 1  # if not, riders leave the cohort to send a chunk
@@ -81,6 +83,10 @@ class FastEngine(Server):
 
     def _settle(self, steps: i64) -> None:
         """Do what that many of those passes would do, before the cohort takes them."""
+        raise NotImplementedError
+
+    def _at_limit(self) -> bool:
+        """Whether about as many requests run as may."""
         raise NotImplementedError
 
     def _keeps_token(self, sequence: Sequence) -> bool:
@@ -125,6 +131,7 @@ class FastEngine(Server):
         if self.batch.decodes or self.batch.prefills:
             if self.logs_steps:
                 self._log(start, end, 0)
+            self._measure(launched_at - self.now, start, end, end - start, 1)
             self._launch(launched_at, end)
         else:
             self._step.decodes = False
@@ -310,6 +317,7 @@ class FastEngine(Server):
         if self.logs_steps:
             for step in range(span.steps):
                 self._log(span.start(step), span.end(step), last - step)
+        self._measure(span.host, span.start(0), span.end(last), span.gpu_time(), span.steps)
         if last:
             self._deliver_inner_steps()
         self.pipeline.free_at = span.end(last)
@@ -320,6 +328,13 @@ class FastEngine(Server):
         self.cohort.advance(steps)
         self._step.decodes = True
         self._step.riders = self.cohort.size
+
+    def _measure(self, host: i64, start: int, end: int, gpu: i64, steps: i64) -> None:
+        batch, queued = self.batch, self.queued()
+        self.meter.state(max(self._present - queued - batch.prefills, 0), queued, self.kv_usage(), self._at_limit())
+        self.meter.launch(
+            host, start, end, gpu, steps, batch.decodes, batch.decode_context, batch.prefills, batch.prefill_tokens
+        )
 
     def _launch(self, launched_at: int, end: int) -> None:
         step = self._step

@@ -67,5 +67,8 @@ class Span:
     def end(self, step: i64) -> int:
         return self.start(step) + int(self._gpu + self._gpu_slope * step)
 
+    def gpu_time(self) -> i64:
+        return self.steps * self._gpu + self._gpu_slope * (self.steps * (self.steps - 1) >> 1)
+
     def _elapsed(self, periods: i64) -> i64:
         return periods * self.period + self.slope * (periods * (periods - 1) >> 1)

@@ -7,6 +7,7 @@ from librt.vecs import append, vec
 from mypy_extensions import i64
 
 from dryserve.metrics.distribution import Distribution
+from dryserve.metrics.meter import Timeline
 from dryserve.units import NS
 from dryserve.workload.request import Request
 
@@ -63,6 +64,7 @@ class Results:
         self.table = vec[i64]()
         self.size: i64 = 0
         self.gaps = Distribution()
+        self.timeline = Timeline()
         self.tasks: dict[int, Distribution] = {}  # by class, in nanoseconds
         self.classes: list[str] = []
         self.cut_short: i64 = 0
@@ -111,6 +113,7 @@ class Discarded(Results):
 
     def __init__(self, kept: Results) -> None:
         super().__init__(kept.pulse)
+        self.timeline = kept.timeline
 
     def add(self, outcome: Outcome, status: i64, replica: i64, now: int) -> None:
         pass

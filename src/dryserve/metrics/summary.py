@@ -12,16 +12,21 @@ from dryserve.units import MS, NS, SECOND
 class Targets:
     """The latencies that a good request stays within."""
 
-    def __init__(self, ttft_ms: float, tpot_ms: float, e2e_ms: float) -> None:
+    def __init__(self, ttft_ms: float, tpot_ms: float, e2e_ms: float, attainment: float) -> None:
         self.ttft_ms = ttft_ms
         self.tpot_ms = tpot_ms
         self.e2e_ms = e2e_ms
+        self.attainment = attainment
 
-    def met(self, ttft_ns: i64, tpot_ns: float, e2e_ns: i64) -> bool:
+    def met_by(self, results: Results, at: i64) -> bool:
+        """For the row that starts at `at`."""
+        table = results.table
+        ttft, e2e = table[at + 9], table[at + 10]
         return (
-            float(ttft_ns) / 1e6 <= self.ttft_ms
-            and tpot_ns / 1e6 <= self.tpot_ms
-            and float(e2e_ns) / 1e6 <= self.e2e_ms
+            table[at + 1] == COMPLETED
+            and float(ttft) / 1e6 <= self.ttft_ms
+            and float(e2e - ttft) / float(max(table[at + 5] - 1, 1)) / 1e6 <= self.tpot_ms
+            and float(e2e) / 1e6 <= self.e2e_ms
         )
 
 
@@ -64,11 +69,10 @@ class _Totals:
             self.queue.add(table[at + 8])
             self.ttft.add(ttft)
             self.e2e.add(e2e)
-            tpot = 0.0
             if tokens > 1:
                 tpot = float(e2e - ttft) / float(tokens - 1)
                 self.tpot.add(int(tpot * NS + 0.5))
-            if targets is not None and targets.met(ttft, tpot, e2e):
+            if targets is not None and targets.met_by(results, at):
                 self.good += 1
 
 

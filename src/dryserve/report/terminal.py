@@ -89,7 +89,17 @@ def _traffic(summary: dict[str, Any]) -> list[str]:
         lines.append(_line("Retries", f"{summary['retries']:,} after replicas failed"))
     if summary["slo_attainment"] is not None:
         goodput = _number(summary["goodput"])
-        lines.append(_line("SLO", f"met by {summary['slo_attainment']:.1%} of requests, {goodput} a second"))
+        attained = (
+            f"{summary['slo_attainment']:.1%} of requests ({summary['worst_hour_attainment']:.1%} in the worst hour)"
+        )
+        verdict = (
+            "met"
+            if summary["meets_slo"]
+            else "missed, as the queue keeps growing"
+            if summary["queue_grows"]
+            else "missed"
+        )
+        lines.append(_line("SLO", f"{verdict}: {attained}, {goodput} a second"))
     return lines
 
 

@@ -67,6 +67,9 @@ class SglangEngine(FastEngine):
     def cached(self, request: Request) -> tuple[i64, i64, i64]:
         return self.cache.peek(request.text.lineage(), request.input_tokens), 0, 0
 
+    def _at_limit(self) -> bool:
+        return self._present - self.queued() >= self._max_running
+
     def _outcome(self, request: Request, now: int) -> Outcome:
         sequence = SglangSequence(request, now, self.door.max_tokens(request), self.cache.root)
         sequence.rank = request.priority * self._rank_sign

@@ -77,6 +77,9 @@ class VllmEngine(FastEngine):
         self._publish_riders(reader)
         return self.pool.lookup(reader.table, request.input_tokens // self._block_size)[0] * self._block_size, 0, 0
 
+    def _at_limit(self) -> bool:
+        return len(self.running) >= self._max_seqs
+
     def _queue_length(self) -> i64:
         return self._present - self._aside - len(self.running)
 
