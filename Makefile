@@ -2,7 +2,7 @@
 PYTHON ?= python3
 DEV := .venv/bin
 COMPILED := .venv-compiled/bin
-SOURCES := $(shell find src/dryserve -name '*.py' -o -name '*.json')
+SOURCES := $(shell find src/dryserve -name '*.py' -o -name '*.json' -o -name '*.html')
 
 .PHONY: demo test lint test-interpreted test-compiled compiled engines clean
 
