@@ -10,6 +10,7 @@ from dryserve.cluster.changes import run_to_the_end
 from dryserve.cluster.clients import Clients
 from dryserve.deployment.deploy import Deployment, deploy
 from dryserve.deployment.trust import error_bars
+from dryserve.diagnosis import diagnose
 from dryserve.engines.base import Engine, Listener
 from dryserve.errors import InputError
 from dryserve.fleet import Fleet
@@ -102,6 +103,7 @@ def run(
         summary = _figures(results, traffic, scenario.slo)
     summary |= _setup(scenario, deployment, fleet)
     physical = scenario.step_time is None and scenario.predictor == "physical"  # the only one whose errors are known
+    summary["diagnosis"] = diagnose(summary, results, deployment, physical)
     summary["error_bars"] = error_bars(deployment, summary, deployment.evidence) if physical else None
     summary["notes"] += dict.fromkeys(note for workload in traffic.workloads for note in workload.notes)
     if results.cut_short:

@@ -14,6 +14,9 @@ _GROUPS = {
         "verify": "compare the fast scheduler with the real one, step by step",
         "engines": "install or list the real vLLM and SGLang schedulers",
     },
+    "decide": {
+        "explain": "say what limits a deployment, and what each likely remedy would gain",
+    },
     "get traffic": {
         "trace": "describe a trace, or make a workload from two scrapes of a server's /metrics",
     },

@@ -27,7 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def load(arguments: Namespace) -> "Scenario":
-    from dryserve.scenario.load import load_scenario, parse_override
+    from dryserve.scenario.load import load_scenario
+
+    return load_scenario(*source(arguments))
+
+
+def source(arguments: Namespace) -> tuple[str | dict[str, Any], dict[str, Any]]:
+    """The scenario's file, or nothing, and the overrides."""
+    from dryserve.scenario.load import parse_override
 
     given = {"gpu": arguments.gpu, "workload.trace": arguments.trace, "serve": _command(arguments.launch)}
     overrides: dict[str, Any] = {key: value for key, value in given.items() if value}
@@ -37,7 +44,7 @@ def load(arguments: Namespace) -> "Scenario":
             "Give a scenario file, or a launch command after `--`, as in: "
             "dryserve run --gpu h100-sxm --trace monday.jsonl -- vllm serve Qwen/Qwen3-8B"
         )
-    return load_scenario({} if arguments.scenario is None else arguments.scenario, overrides)
+    return {} if arguments.scenario is None else arguments.scenario, overrides
 
 
 def launcher(scenario: "Scenario", arguments: Namespace) -> "AbstractContextManager[Launcher | None]":

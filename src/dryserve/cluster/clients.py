@@ -83,6 +83,7 @@ class Clients(Owner):
         if self._mixed or workload.has_programs:
             request.index = self.sent
         self.sent += 1
+        self._results.reusable_tokens += request.note_sent()
         program = request.program
         if program is not None and program.number < 0:
             program.number = self._programs

@@ -11,6 +11,7 @@ from dryserve.cluster.service import Service
 from dryserve.engines.base import Claim
 from dryserve.metrics.results import COMPLETED, UNKNOWN, Outcome, Results
 from dryserve.network.base import Network
+from dryserve.units import SECOND
 from dryserve.workload.request import Request
 
 DECODE_PORTS: Final = 1 << 20  # a decode replica's port on the network is its number plus this
@@ -44,7 +45,7 @@ class _Passage(Actor):
         self.receiver: _Side | None = None
         self.sent_to_prefill = False
         self.sent_to_decode = False
-        self.moving = False
+        self.moving_since = UNKNOWN
         self.moved = False
         self.abandoned = False
 
@@ -150,10 +151,11 @@ class Disaggregated(Service):
             sender.settle(prefill, now)
             if receiver is not None and not passage.abandoned:
                 receiver.settle(prefill, now)
+                self._results.transfer_seconds += (now - passage.moving_since) / SECOND
         elif receiver is None:
             self._send_to_decode(passage, now)
-        elif not passage.moving:
-            passage.moving = True
+        elif passage.moving_since == UNKNOWN:
+            passage.moving_since = now
             size = self._kv_bytes(receiver.claim.tokens)
             self._transfers.start(passage, sender.member.number, DECODE_PORTS + receiver.member.number, size, now)
 

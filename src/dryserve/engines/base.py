@@ -33,6 +33,8 @@ class Listener:
 
     def __init__(self, wants_steps: bool = False) -> None:
         self.wants_steps = wants_steps
+        self.steps_from = 0  # it may be spared the steps outside this time
+        self.steps_until = NEVER
 
     def first_token(self, request: Request) -> None:
         pass

@@ -314,7 +314,7 @@ class FastEngine(Server):
         self._settle(span.steps)
         self._take_cohort(span.steps)
         last = span.steps - 1
-        if self.logs_steps:
+        if self.logs_steps and self._wants_steps(span.origin, span.end(last)):
             for step in range(span.steps):
                 self._log(span.start(step), span.end(step), last - step)
         self._measure(span.host, span.start(0), span.end(last), span.gpu_time(), span.steps)
@@ -430,6 +430,9 @@ class FastEngine(Server):
             self._end(sequence, sequence.fate)
 
     def _log(self, start: int, end: int, steps_ago: i64) -> None:
+        if not self._wants_steps(start, end):
+            self._logged.clear()
+            return
         clock = self.cohort.clock - steps_ago
         riders = self.cohort.riders if self._step.decodes else []
         rows = [(int(one.request.index), 1, int(one.computed + clock - one.boarded)) for one in riders]

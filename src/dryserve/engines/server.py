@@ -155,6 +155,9 @@ class Server(Engine):
         for listener in self.listeners:
             listener.ended(outcome, status, now)
 
+    def _wants_steps(self, start: int, end: int) -> bool:
+        return any(one.wants_steps and one.steps_from <= end and start <= one.steps_until for one in self.listeners)
+
     def _log_step(self, start: int, end: int, rows: list[Row]) -> None:
         rows.sort()
         for listener in self.listeners:

@@ -62,7 +62,9 @@ class Meter:
         self.prefill_busy = 0.0  # in steps with a prefill
         self.exposed_host = 0.0  # the GPU waited for the host
         self.steps: i64 = 0
+        self.prefill_steps: i64 = 0
         self.decodes: i64 = 0  # tokens
+        self.mixed_decodes: i64 = 0  # those in steps with a prefill
         self.decode_context = 0.0  # summed over those tokens
         self.prefill_tokens: i64 = 0
         self.decoding = 0.0  # of requests past their prefill
@@ -110,6 +112,8 @@ class Meter:
         self.decoding += seconds * self._decoding
         if prefills:
             self.prefill_busy += busy
+            self.prefill_steps += 1
+            self.mixed_decodes += decodes
             self.prefill_tokens += tokens
             self.stalled += busy * self._decoding
         if self._queued == 0.0:

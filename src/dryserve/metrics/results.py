@@ -69,6 +69,8 @@ class Results:
         self.classes: list[str] = []
         self.cut_short: i64 = 0
         self.retries: i64 = 0
+        self.reusable_tokens: i64 = 0  # what one cache without a limit would have hit
+        self.transfer_seconds = 0.0  # of KV on its way from prefill to decode, summed over requests
         self.ended_at = 0
         self.pulse = pulse
         self._every = every

@@ -126,7 +126,8 @@ def _trust(summary: dict[str, Any]) -> list[str]:
 
 def _caveats(summary: dict[str, Any]) -> list[str]:
     flags = summary["unmodelled_flags"]
-    lines = [_line("Not modelled", ", ".join(flags))] if flags else []
+    lines = [_line("Diagnosis", summary["diagnosis"]["explanation"])] if summary["diagnosis"] else []
+    lines += [_line("Not modelled", ", ".join(flags))] if flags else []
     return lines + [_line("Note", note) for note in summary["notes"]]
 
 

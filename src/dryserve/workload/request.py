@@ -15,6 +15,7 @@ class Run:
         self.parent = parent
         self.start = start
         self.depth: i64 = 0 if parent is None else parent.depth + 1
+        self.sent: i64 = 0  # up to which token it has been part of a request
         self.answers: i64 = 0  # how many requests have this run as their text
         self.label: i64 = -1  # what a router hashes in place of its tokens
 
@@ -84,6 +85,19 @@ class Request:
             self.followers = []
         self.followers.append(follower)
         follower.waits_for += 1
+
+    def note_sent(self) -> i64:
+        """Returns how much of the prompt earlier requests have had."""
+        run: Run | None = self.text
+        end = self.input_tokens + self.output_tokens
+        while run is not None:
+            known = min(run.sent, end)
+            run.sent = max(run.sent, end)
+            if known > run.start:
+                return min(known, self.input_tokens)
+            end = run.start
+            run = run.parent
+        return 0
 
     def prompt_only(self) -> "Request":
         """What a prefill replica is sent."""

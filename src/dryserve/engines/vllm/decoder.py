@@ -21,6 +21,9 @@ class VllmDecoder(VllmEngine):
         self._received: deque[VllmSequence] = deque()
         self._no_room = False
 
+    def queued(self) -> i64:
+        return self._queue_length() + len(self._unplaced) + len(self._received)
+
     def _enqueue(self, sequence: Sequence) -> None:
         self._aside += 1
         sequence.state = DETACHED

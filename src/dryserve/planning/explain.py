@@ -1,0 +1,101 @@
+"""Why a deployment performs as it does: what each likely remedy would gain, and where one request's time went."""
+
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from dryserve.deployment.deploy import deploy
+from dryserve.engines.base import Listener, Row
+from dryserve.errors import InputError
+from dryserve.planning.remedies import Remedy, remedies
+from dryserve.scenario.load import load_scenario
+from dryserve.scenario.schema import Scenario
+from dryserve.simulation import Progress, run
+from dryserve.units import MS, SECOND, US
+
+FIGURES = ("mean_e2e_latency_ms", "mean_ttft_ms", "mean_tpot_ms", "p99_itl_ms", "output_throughput")
+_KEPT = (*FIGURES, "gpus", "rejected", "slo_attainment", "meets_slo")
+_WORTH_A_TRY = 0.15  # a cause's share of the requests' time
+
+
+def explain(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Remedies come in order: those that refuse no more requests, and of them the one that shortens requests most."""
+    scenario = load_scenario(source, overrides)
+    deployment = deploy(scenario)
+    summary = run(scenario, deployment=deployment).summary
+    diagnosis = summary["diagnosis"]
+    likely: dict[str, Remedy] = {}
+    for cause, share in diagnosis["shares"].items() if diagnosis else ():
+        if cause == diagnosis["bottleneck"] or (share >= _WORTH_A_TRY and cause != "gpu"):
+            likely |= {remedy[0]: remedy for remedy in remedies(cause, scenario, deployment)}
+    tried = []
+    for done, (name, changes) in enumerate(likely.values()):
+        if progress is not None:
+            progress(done / len(likely))
+        try:
+            after = run(load_scenario(source, {**(overrides or {}), **changes})).summary
+        except InputError:  # such as a model that no longer fits
+            continue
+        if after["completed"]:
+            tried.append({"remedy": name, "set": changes, **{key: after[key] for key in _KEPT}})
+    tried.sort(key=lambda one: (one["rejected"] > summary["rejected"], one["mean_e2e_latency_ms"]))
+    return {"diagnosis": diagnosis, "before": {key: summary[key] for key in _KEPT}, "remedies": tried}
+
+
+class _Steps(Listener):
+    def __init__(self, replica: int, start: int, end: int) -> None:
+        super().__init__(True)
+        self.replica = replica
+        self.steps_from, self.steps_until = start, end
+        self.by_rank: dict[int, list[tuple[int, int, list[Row]]]] = defaultdict(list)
+
+    def step(self, replica: int, rank: int, start: int, end: int, rows: list[Row]) -> None:
+        if replica == self.replica and self.steps_from <= end and start <= self.steps_until:
+            self.by_rank[rank].append((start, end, rows))
+
+
+def explain_request(scenario: Scenario, number: int) -> dict[str, Any]:
+    """The request's row, and `parts_ms`, which add up to its time from end to end."""
+    result = run(scenario)
+    if not 0 <= number < result.results.size:
+        raise InputError(f"--request {number}: the workload's requests are 0 to {result.results.size - 1}.")
+    row = result.requests()[number]
+    start = round(row["arrival_s"] * SECOND)
+    steps = _Steps(row["replica"], start - US, start + round(row["e2e_ms"] * MS) + US)
+    run(scenario, listener=steps)
+    parts: dict[str, float] = defaultdict(float)
+    if row["queue_ms"] is not None:
+        parts["waiting in the queue"] = row["queue_ms"]
+    for taken in steps.by_rank.values():
+        _add_steps(parts, taken, row)
+    elsewhere = "the prefill pool, moving KV, " if scenario.prefill else ""
+    parts[f"{elsewhere}the API server and the host"] = max(row["e2e_ms"] - sum(parts.values()), 0)
+    return row | {"parts_ms": {name: round(time, 6) for name, time in parts.items() if time > 1e-6}}
+
+
+def _add_steps(parts: dict[str, float], steps: list[tuple[int, int, list[Row]]], row: dict[str, Any]) -> None:
+    own = [next((one for one in rows if one[0] == row["request"]), None) for _, _, rows in steps]
+    taken = [at for at, one in enumerate(own) if one is not None]
+    if not taken:
+        return
+    counted, finish = 0, round(row["arrival_s"] * SECOND + row["e2e_ms"] * MS)
+    computed = 0
+    for at in range(taken[0], taken[-1] + 1):
+        (start, end, rows), mine = steps[at], own[at]
+        prefills = any(new > 1 for _, new, _ in rows)
+        if mine is None:
+            part = "held up by others' prefills" if prefills else "waiting to run again"
+        elif mine[2] <= computed:
+            part = "computing again after a preemption"
+        elif mine[2] <= row["input_tokens"]:
+            part = "its prefill"
+        else:
+            part = "decoding beside others' prefills" if prefills else "decoding"
+        computed = max(computed, mine[2] if mine else 0)
+        parts[part] += max(min(end, finish) - max(start, counted), 0) / MS  # a pipeline's steps overlap
+        counted = max(counted, end)

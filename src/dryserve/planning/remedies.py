@@ -1,0 +1,78 @@
+"""The changes that are likely to relieve each bottleneck, as overrides of a scenario."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dryserve.deployment.deploy import Deployment
+from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.scenario.schema import Scenario
+
+Remedy = tuple[str, dict[str, Any]]
+
+
+def remedies(cause: str, scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    settings, replica = deployment.settings, deployment.replica
+    vllm = isinstance(settings, VllmSettings)
+    tp = replica.layout.tp
+    tp_key = "serve.tensor-parallel-size" if vllm else "serve.tp-size"
+    physical = scenario.step_time is None
+    if cause == "queueing":
+        if isinstance(settings, VllmSettings):
+            limit = {"serve.max-num-seqs": min(4 * settings.max_num_seqs, settings.max_num_batched_tokens)}
+        else:
+            limit = {"serve.max-running-requests": 4 * settings.max_running_requests}
+        yield "let more requests run at once", limit
+    if cause in ("queueing", "prefill-stalls") and scenario.prefill is not None:
+        yield "twice the prefill replicas", {"prefill.replicas": 2 * scenario.prefill.replicas}
+    if cause in ("kv-capacity", "cache-misses") and replica.model.kv_dtype.bits > 8 and scenario.kv_tokens is None:
+        yield "keep the KV cache in FP8", {"serve.kv-cache-dtype": "fp8_e4m3"}
+    if cause == "cache-misses":
+        yield from _for_the_cache(scenario, deployment)
+    if cause == "host" and not (
+        settings.async_scheduling if isinstance(settings, VllmSettings) else not settings.disable_overlap_schedule
+    ):
+        yield (
+            "overlap scheduling with the GPU",
+            {"serve.async-scheduling": True} if vllm else {"serve.disable-overlap-schedule": False},
+        )
+    if cause == "prefill-stalls":
+        if isinstance(settings, VllmSettings):
+            yield (
+                "smaller prefill chunks",
+                {"serve.max-num-batched-tokens": max(settings.max_num_batched_tokens // 4, 1)},
+            )
+        elif not settings.enable_mixed_chunk:
+            yield "let decodes share the prefills' steps", {"serve.enable-mixed-chunk": True}
+        if scenario.prefill is None:
+            yield "prefill on replicas of their own", {"prefill.replicas": scenario.replicas}
+    if cause == "network":
+        if tp % 2 == 0:
+            yield (
+                "half the tensor parallelism, twice the replicas",
+                {tp_key: tp // 2, "replicas": 2 * scenario.replicas},
+            )
+        if scenario.prefill is not None or deployment.gpus > deployment.node.gpus:
+            yield "NICs twice as fast", {"node.nic_gbps": 2 * deployment.node.nic_gbps}
+    if cause in ("gpu", "queueing", "kv-capacity") and physical:
+        if replica.model.weight_bytes() > 1.5 * replica.model.parameters():
+            yield "quantise the weights to FP8", {"serve.quantization": "fp8"}
+        yield "twice the tensor parallelism", {tp_key: 2 * tp}
+    yield "twice the replicas", {"replicas": 2 * scenario.replicas}
+
+
+def _for_the_cache(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    settings, flags = deployment.settings, scenario.serve.flags
+    if isinstance(settings, VllmSettings):
+        off, on = not settings.enable_prefix_caching, {"serve.enable-prefix-caching": True}
+        gib = deployment.node.host_memory_gb * deployment.gpus / deployment.node.gpus / 2
+        tiered, tier = "kv_offloading_size" in flags, {"serve.kv-offloading-size": round(gib)}
+    else:
+        off, on = settings.disable_radix_cache, {"serve.disable-radix-cache": False}
+        tiered, tier = bool(flags.get("enable_hierarchical_cache")), {"serve.enable-hierarchical-cache": True}
+    if off:
+        yield "turn the prefix cache on", on
+        return
+    if scenario.replicas > 1:
+        yield "route by cached prefix", {"router": "cache-aware"}
+    if not tiered:
+        yield "keep evicted prefixes in host memory", tier
