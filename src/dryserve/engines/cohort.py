@@ -74,7 +74,9 @@ class Cohort:
         phase = self._phase
         for _ in range(steps):
             pages += self._page_starts[phase]
-            phase = phase + 1 if phase + 1 < self._page_size else 0
+            phase += 1
+            if phase == self._page_size:
+                phase = 0
         return pages
 
     def steps_within(self, pages: i64, steps: i64) -> i64:

@@ -189,8 +189,9 @@ class FastEngine(Server):
 
     def generated(self, sequence: Sequence) -> i64:
         """The tokens that have come back, for a rider too."""
-        steps = self.cohort.clock - sequence.boarded if sequence.riding else 0
-        return sequence.generated + (steps - 1 if steps and self._cohort_in_flight() else steps)
+        if not sequence.riding or self.cohort.clock == sequence.boarded:
+            return sequence.generated
+        return sequence.generated + self.cohort.clock - sequence.boarded - i64(self._cohort_in_flight())
 
     def _read_inbox(self) -> None:
         for sequence in self._inbox:
@@ -289,7 +290,9 @@ class FastEngine(Server):
             self._set_timer(until, None)
 
     def _next_step(self) -> None:
-        self._turn = self._turn + 1 if self._turn + 1 < self.depth else 0
+        self._turn += 1
+        if self._turn == self.depth:
+            self._turn = 0
         step = self._step = self._steps[self._turn]
         if step.launched and step.end > self.now:
             self.now = step.end

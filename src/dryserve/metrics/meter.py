@@ -23,25 +23,25 @@ class Timeline:
 
     def __init__(self) -> None:
         self.width: int = MS
+        self._seconds = MS / SECOND
         self.sums = vec[float]([0.0] * (4 * _BUCKETS))  # for each bucket, each of SERIES integrated over seconds
         self.steps = vec[i64]()  # STEP_FIELDS of the first launches; one with several `steps` is a span of decodes
         self.meters: list[Meter] = []
 
     def add(self, start: int, end: int, busy: float, batch: float, queued: float, kv_usage: float) -> None:
-        while end >= self.width * _BUCKETS:
+        since, until = float(start) / SECOND, float(end) / SECOND
+        while until >= self._seconds * (_BUCKETS - 1):
             self._widen()
         sums = self.sums
-        bucket = start // self.width
-        edge = start - start % self.width
-        while start < end:
-            edge += self.width
-            seconds = float(min(edge, end) - start) / SECOND
-            at: i64 = 4 * bucket
-            sums[at] += seconds * busy
-            sums[at + 1] += seconds * batch
-            sums[at + 2] += seconds * queued
-            sums[at + 3] += seconds * kv_usage
-            start = edge
+        bucket = i64(since / self._seconds)
+        while since < until:
+            edge = min(float(bucket + 1) * self._seconds, until)
+            seconds = max(edge - since, 0.0)
+            sums[4 * bucket] += seconds * busy
+            sums[4 * bucket + 1] += seconds * batch
+            sums[4 * bucket + 2] += seconds * queued
+            sums[4 * bucket + 3] += seconds * kv_usage
+            since = edge
             bucket += 1
 
     def _widen(self) -> None:
@@ -50,6 +50,7 @@ class Timeline:
             source = at // 4 * 8 + at % 4
             sums[at] = sums[source] + sums[source + 4] if source < len(sums) else 0.0
         self.width += self.width
+        self._seconds *= 2
 
 
 class Meter:

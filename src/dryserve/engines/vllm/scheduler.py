@@ -27,7 +27,9 @@ class VllmSequence(Sequence):
         self.back_by: i64 = 0
 
     def wanted(self) -> i64:
-        return 0 if self.reaches_max_tokens() else self.known() + self.in_flight - self.computed
+        if self.reaches_max_tokens():
+            return 0
+        return self.known() + self.in_flight - self.computed
 
     def may_hold_answers(self) -> bool:
         """Whether its text can contain tokens that another request generates."""
