@@ -1,0 +1,140 @@
+"""What a deployment would do, in closed form and without simulating it."""
+
+from math import inf
+from typing import Any
+
+from dryserve.cluster.disaggregated import DECODE_PORTS
+from dryserve.deployment.deploy import Deployment, deploy
+from dryserve.deployment.transfer import kv_bytes, transfer_network
+from dryserve.errors import InputError
+from dryserve.fleet import deploy_prefill
+from dryserve.planning import bounds
+from dryserve.planning.demand import Demand, demand
+from dryserve.planning.fluid import Pool
+from dryserve.scenario.schema import Scenario
+from dryserve.units import SECOND
+
+
+def estimate(scenario: Scenario, sample: bool = False) -> dict[str, Any]:
+    """JSON-ready figures for the whole fleet. A deployment that cannot start raises InputError, as in a run.
+
+    These are estimates, which a simulation may beat or miss: `requests_at_once`, `unloaded_ttft_ms`,
+    `unloaded_tpot_ms`, `loaded_tpot_ms`, `peak_request_throughput`, `peak_output_throughput`, `peak_total_throughput`
+    and `load` (`offered_rate` over the peak; both are None for a closed loop, or where all is sent at once).
+
+    Only `bounds` is safe to prune with. No run of this very workload that completes every request beats them:
+    - `min_tpot_ms`, for the mean and the median, and `min_mean_ttft_ms`;
+    - `min_busy_s`, the time that its work takes, and `max_request_throughput` and `max_output_throughput`;
+    - `min_load`, that time over the span of the arrivals. A finite run can hide a load above 1 in its queue,
+      but then ends at least `min_drain_s` after the last request or program has started.
+    `bounds` is None where nothing can be promised: for a `sample` of a long generated workload, with another
+    predictor, or where the longest request would be refused or cut short (`longest_fits` is then false).
+    """
+    if scenario.workload is None:
+        raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
+    main = deploy(scenario)
+    apart = deploy_prefill(scenario, main)
+    asked = demand(scenario.workload, scenario.seed, sample)
+    if not asked.requests:
+        raise InputError("No request of the workload has both a prompt and an answer. Check workload.columns.")
+    replicas = scenario.replicas + sum(event.join or 0 for event in scenario.events)
+    pools = [Pool(main, replicas, asked, prefills=apart is None)]
+    gpus, prefill, transfer_s = replicas * main.gpus, None, 0.0
+    if apart is not None and scenario.prefill is not None:
+        pools.append(Pool(apart, scenario.prefill.replicas, asked, decodes=False))
+        gpus += scenario.prefill.replicas * apart.gpus
+        prefill = _side(apart, scenario.prefill.replicas)
+        transfer_s = _transfer_s(scenario, apart, main, gpus, pools[0].prompt)
+    longest_fits = all(asked.longest <= pool.longest for pool in pools)
+    safe = longest_fits and not asked.sampled and scenario.predictor == "physical"
+    sides = [main] if apart is None else [main, apart]
+    return {
+        "estimate": True,
+        **_side(main, replicas),
+        "gpus": gpus,
+        "prefill": prefill,
+        "engine": scenario.serve.engine,
+        "engine_version": scenario.serve.version,
+        "weights_gb_per_gpu": main.replica.weight_bytes() / 1e9,
+        "longest_fits": longest_fits,
+        **_traffic(pools[-1].demand),
+        **_figures(pools, asked, transfer_s),
+        "bounds": _bounds(pools, asked) if safe else None,
+        "unmodelled_flags": list(dict.fromkeys(flag for side in sides for flag in side.replica.command.unmodelled)),
+        "notes": [*dict.fromkeys(note for side in sides for note in side.notes), *_notes(scenario, asked, pools)],
+    }
+
+
+def _side(deployment: Deployment, replicas: int) -> dict[str, Any]:
+    sizes = {"replicas": replicas, "gpus_per_replica": deployment.gpus, "kv_tokens": deployment.kv_tokens}
+    return sizes | deployment.facts
+
+
+def _traffic(asked: Demand) -> dict[str, Any]:
+    return {
+        "mean_input_tokens": asked.input_tokens / asked.requests,
+        "mean_output_tokens": asked.decodes / asked.requests + 1,
+        "ideal_cache_hit_rate": 1 - asked.fresh_tokens / asked.input_tokens if asked.knows_prefixes else None,
+        "offered_rate": asked.rate,
+        "concurrency": asked.concurrency or None,
+    }
+
+
+def _figures(pools: list[Pool], asked: Demand, transfer_s: float) -> dict[str, Any]:
+    """The first pool decodes, and the last prefills."""
+    decode = pools[0]
+    limits = {"decode" if pool.decodes else "prefill": pool.peak() * pool.schedulers for pool in pools}
+    if transfer_s:
+        limits["transfer"] = min(pool.schedulers / pool.ranks for pool in pools) / transfer_s
+    peak = min(limits.values())
+    if asked.concurrency and asked.rate is None:
+        running = max(1.0, min(asked.concurrency / decode.schedulers, decode.at_once))
+    else:
+        running = decode.running_at((asked.rate or inf) / decode.schedulers)
+    if len(pools) > 1:  # it gets no more than the others let through
+        running = min(running, decode.running_at(peak / decode.schedulers))
+    return {
+        "requests_at_once": decode.at_once * decode.schedulers,
+        "unloaded_ttft_ms": 1000 * (pools[-1].ttft() + transfer_s),
+        "unloaded_tpot_ms": 1000 * decode.tpot(1) if decode.decodes else None,
+        "loaded_tpot_ms": 1000 * decode.tpot(running) if decode.decodes else None,
+        "peak_request_throughput": peak,
+        "peak_output_throughput": peak * (asked.decodes / asked.requests + 1),
+        "peak_total_throughput": peak * ((asked.input_tokens + asked.decodes) / asked.requests + 1),
+        "peak_set_by": min(limits, key=limits.__getitem__) if len(pools) > 1 else None,
+        "load": None if asked.rate is None else asked.rate / peak,
+    }
+
+
+def _bounds(pools: list[Pool], asked: Demand) -> dict[str, float | None]:
+    busy_s = max(*map(bounds.least_busy, pools), 1 / SECOND)
+    return {
+        "min_tpot_ms": 1000 * bounds.least_step(pools[0]),
+        "min_mean_ttft_ms": 1000 * bounds.least_mean_ttft(pools[-1]),
+        "min_busy_s": busy_s,
+        "max_request_throughput": asked.requests / busy_s,
+        "max_output_throughput": (asked.decodes + asked.requests) / busy_s,
+        "min_load": busy_s / asked.span_s if asked.span_s else None,
+        "min_drain_s": max(busy_s - asked.span_s, 0),
+    }
+
+
+def _transfer_s(scenario: Scenario, prefill: Deployment, decode: Deployment, gpus: int, tokens: int) -> float:
+    """How long a prompt's KV takes to send while it has the ports to itself."""
+    network = transfer_network(scenario, prefill, decode, gpus)
+    network.start(0, DECODE_PORTS, kv_bytes(decode)(tokens), 0)
+    return network.next_event() / SECOND
+
+
+def _notes(scenario: Scenario, asked: Demand, pools: list[Pool]) -> list[str]:
+    notes = []
+    if asked.longest > (limit := min(pool.longest for pool in pools)):
+        notes.append(
+            f"The longest request has {asked.longest:,} tokens, but only {limit:,} fit. "
+            "A run refuses such requests or cuts them short; the estimate counts them whole."
+        )
+    if asked.sampled:
+        notes.append(f"The workload's means come from a sample of {asked.requests:,} requests.")
+    if scenario.events:
+        notes.append("Every replica that ever joins is counted for the whole time, and none fails or drains.")
+    return notes

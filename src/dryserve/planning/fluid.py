@@ -1,0 +1,120 @@
+"""One pool of replicas in a steady state, serving copies of the mean request. Times are seconds."""
+
+from math import ceil, inf
+
+from dryserve.cost.base import Batch
+from dryserve.deployment.deploy import Deployment
+from dryserve.engines.vllm.settings import VllmSettings
+from dryserve.planning.demand import Demand
+from dryserve.units import SECOND
+
+_MOST_CHUNKS = 16  # that are priced; a longer prompt's others are like their neighbours
+
+
+class Pool:
+    """Counts and rates are one scheduler's, and `schedulers` share the load evenly."""
+
+    def __init__(
+        self, deployment: Deployment, replicas: int, demand: Demand, prefills: bool = True, decodes: bool = True
+    ) -> None:
+        settings = deployment.settings
+        if isinstance(settings, VllmSettings):
+            self.slots = min(settings.max_num_seqs, settings.max_num_active_seqs)
+            self.kv_tokens = settings.num_gpu_blocks * settings.block_size
+            self.longest = min(settings.max_model_len, self.kv_tokens - settings.block_size)
+            self.budget = min(settings.max_num_batched_tokens, settings.max_num_scheduled_tokens)
+            self.most_tokens = self.budget
+            caches, self._overlaps, self._mixes = settings.enable_prefix_caching, settings.async_scheduling, True
+        else:
+            self.slots = settings.max_running_requests
+            self.kv_tokens = settings.max_total_tokens
+            self.longest = min(settings.context_length, self.kv_tokens - 2 * settings.page_size) - 2
+            self.budget = settings.chunked_prefill_size or max(settings.max_prefill_tokens, demand.longest)
+            self.most_tokens = self.budget + self.slots
+            caches, self._overlaps = not settings.disable_radix_cache, not settings.disable_overlap_schedule
+            self._mixes = settings.enable_mixed_chunk
+        self.cost = deployment.cost
+        self.stages = deployment.replica.layout.pp
+        self.ranks = deployment.replica.layout.schedulers
+        self.schedulers = replicas * self.ranks
+        self.prefills, self.decodes = prefills, decodes and demand.decodes > 0
+        self.demand = demand = demand if caches else demand.uncached()
+        self.prompt = round(demand.input_tokens / demand.requests)
+        self.fresh = round(demand.fresh_tokens / demand.requests)
+        self.steps = demand.decodes / demand.requests if self.decodes else 0
+        self.context = demand.context // demand.decodes if self.decodes else self.prompt
+        self.at_once = self._at_once()
+
+    def _at_once(self) -> int:
+        common = self.demand.common_context / self.demand.decodes if self.decodes else 0
+        beside_openings = (self.kv_tokens - self.demand.openings * common) / max(self.context - common, 1)
+        return max(1, min(self.slots, int(max(self.kv_tokens / self.context, beside_openings))))
+
+    def ttft(self) -> float:
+        """Of a request that has the pool to itself. Its chunks follow one another through the stages."""
+        busy, latency = self.cost.intake_time(self.prompt, 0)
+        chunks = ceil(self.fresh / self.budget)
+        batch = Batch(self.cost.window)
+        batch.add(min(self.fresh, self.budget), self.prompt)
+        waits = busy + latency + (self.cost.host_time(batch) if self._overlaps else 0)
+        return waits / SECOND + self._prefill(1, 0) * (1 + (self.stages - 1) / chunks) / self.stages
+
+    def tpot(self, running: float) -> float:
+        """Each decode step, and the share of it in which others' prefills run."""
+        return self._decode(running) + (running - 1) * self._stall(running, 1) / self.steps
+
+    def rate(self, running: float, together: int = 1) -> float:
+        """The requests that finish in a second while so many are running."""
+        busy = self._stall(running, together) + (self.steps * self._decode(running) / running if self.decodes else 0)
+        prefill = self._prefill(together, 0) / self.stages if self.prefills else 0
+        intake = self.cost.intake_time(self.prompt, 0)[0] / SECOND * self.ranks
+        return 1 / max(busy, prefill, intake, 1 / SECOND)
+
+    def peak(self) -> float:
+        return self.rate(self.at_once, max(1, min(self.at_once, self.budget // self.fresh)))
+
+    def running_at(self, rate: float) -> float:
+        """The batch in which a request finds itself: by Little's law, those there on average and itself."""
+        low, high = 0.0, float(self.at_once)
+        while high - low > 0.02 * max(low, 1):
+            middle = (low + high) / 2
+            reached = self.rate(middle + 1) * middle / (middle + 1) if rate < inf else 0
+            low, high = (middle, high) if reached < rate else (low, middle)
+        return min(high + 1, self.at_once)
+
+    def _decode(self, running: float) -> float:
+        return self._step(self._batch(round(running / self.stages) or 1))
+
+    def _stall(self, running: float, together: int) -> float:
+        """What one request's prefill adds to the steps."""
+        if not self.prefills:
+            return 0
+        riders = (round(running / self.stages) or 1) if self._mixes and self.decodes else 0
+        return self._prefill(together, riders) / self.stages
+
+    def _prefill(self, together: int, riders: int) -> float:
+        """For each of so many prompts in one batch, beyond the time of the decodes that ride along."""
+        chunks = ceil(self.fresh / self.budget)
+        size, priced = ceil(self.fresh / chunks), min(chunks, _MOST_CHUNKS)
+        alone = self._step(self._batch(riders)) if riders else 0
+        # Attention grows with the square of the length, so the mean prompt has less than the mean of it.
+        pairs = self.demand.fresh_pairs / self.demand.requests / (self.fresh * (self.prompt - (self.fresh - 1) / 2))
+        total = 0.0
+        for chunk in range(priced):
+            batch = self._batch(riders)
+            for _ in range(together):
+                batch.add(size, max(size, self.prompt - self.fresh + self.fresh * (chunk + 1) // priced))
+            batch.prefill_pairs = round(batch.prefill_pairs * pairs)
+            total += max(self._step(batch) - alone, 0)
+        return total * chunks / priced / together
+
+    def _batch(self, decodes: int) -> Batch:
+        batch = Batch(self.cost.window)
+        batch.decodes = decodes
+        batch.decode_context = decodes * self.context
+        batch.decode_windowed = decodes * min(self.context, self.cost.window)
+        return batch
+
+    def _step(self, batch: Batch) -> float:
+        gpu, host = self.cost.gpu_time(batch)[0], self.cost.host_time(batch)
+        return (max(gpu, host * self.stages) if self._overlaps else gpu + host) / SECOND
