@@ -44,7 +44,7 @@ def test_the_terminal_summary_names_what_is_not_modelled_and_no_key(capsys):
 
 def test_out_writes_a_row_a_request_to_the_nanosecond(tmp_path, capsys):
     assert main([*synthetic(3), "--set", "step_time.base_us=1000.001", "--json", "--out", str(tmp_path), *LAUNCH]) == 0
-    assert sorted(os.listdir(tmp_path)) == ["requests.csv", "summary.json"]
+    assert sorted(os.listdir(tmp_path)) == ["report.html", "requests.csv", "summary.json"]
     assert (tmp_path / "summary.json").read_text() == capsys.readouterr().out
     rows = list(csv.reader((tmp_path / "requests.csv").read_text().splitlines()))
     assert ",".join(rows[0]).startswith("request,status,replica,arrival_s,input_tokens,output_tokens,cached_tokens,")
@@ -85,7 +85,7 @@ def test_a_usual_run_imports_no_heavy_library(example):
     done = subprocess.run([sys.executable, "-c", code, "run", EXAMPLES / f"{example}.yaml"], capture_output=True)
     modules = set(done.stderr.decode().split())
     assert "dryserve.simulation" in modules
-    assert not modules & {"numpy", "polars", "scipy", "numba", "huggingface_hub", "rich", "torch"}
+    assert not modules & {"numpy", "polars", "scipy", "numba", "huggingface_hub", "rich", "torch", "jinja2"}
 
 
 def test_a_long_run_shows_progress_and_ctrl_c_keeps_the_earlier_result(tmp_path):

@@ -5,13 +5,18 @@ from typing import TYPE_CHECKING, Any
 from dryserve.errors import InputError
 
 if TYPE_CHECKING:
+    from dryserve.report.frames import requests_frame, series_frame
     from dryserve.simulation import Result, simulate
 
-__all__ = ["InputError", "Result", "simulate"]
+__all__ = ["InputError", "Result", "requests_frame", "series_frame", "simulate"]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `dryserve --help` does not pay for it.
+    if name in ("requests_frame", "series_frame"):
+        from dryserve.report import frames
+
+        return getattr(frames, name)
     if name in __all__:
         from dryserve import simulation
 

@@ -10,20 +10,22 @@ from dryserve.cli.progress import progress_bar
 def add_arguments(parser: ArgumentParser) -> None:
     scenario.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
-    parser.add_argument("--out", metavar="DIR", help="write summary.json and requests.csv there")
+    parser.add_argument("--out", metavar="DIR", help="write summary.json, requests.csv and report.html there")
+    parser.add_argument("--perfetto", metavar="FILE", help="write the first steps and requests as a trace for Perfetto")
 
 
 def main(arguments: Namespace) -> int:
-    from dryserve.report.files import prepare_folder, to_json, write_result
+    from dryserve.report.files import check_place, prepare_folder, to_json, write_result
     from dryserve.report.terminal import format_summary
     from dryserve.simulation import run
 
     loaded = scenario.load(arguments)
     if arguments.out:
         prepare_folder(arguments.out)
+    if arguments.perfetto:
+        check_place(arguments.perfetto)
     with scenario.launcher(loaded, arguments) as launcher, progress_bar("Simulating") as progress:
         result = run(loaded, progress, launcher=launcher)
-    if arguments.out:
-        write_result(result, arguments.out)
+    write_result(result, arguments.out, arguments.perfetto)
     sys.stdout.write(to_json(result.summary) if arguments.json else format_summary(result.summary))
     return 0

@@ -23,17 +23,36 @@ def prepare_folder(folder: str) -> None:
         raise InputError(f"{folder}: cannot make this folder ({error.strerror}). Choose another for --out.") from None
 
 
-def write_result(result: Result, folder: str) -> None:
-    write_files(
-        {
-            os.path.join(folder, "requests.csv"): csv_lines(result.results),
-            os.path.join(folder, "summary.json"): [to_json(result.summary)],
-        }
-    )
+def check_place(path: str) -> None:
+    """Call before a run, so that a bad path does not cost one."""
+    if os.path.isdir(path):
+        raise InputError(f"{path}: cannot write this file, as it is a folder. Choose another place.")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise InputError(f"{path}: cannot write this file, as its folder does not exist. Choose another place.")
+
+
+def write_result(result: Result, folder: str | None, perfetto: str | None = None) -> None:
+    files: dict[str, Iterable[str]] = {}
+    if folder:
+        from dryserve.report.page import render
+        from dryserve.report.run_page import run_page
+
+        files[os.path.join(folder, "requests.csv")] = csv_lines(result.results)
+        files[os.path.join(folder, "report.html")] = render(run_page(result))
+        files[os.path.join(folder, "summary.json")] = [to_json(result.summary)]
+    if perfetto:
+        from dryserve.report.perfetto import perfetto_trace
+
+        if os.path.realpath(perfetto) in map(os.path.realpath, files):
+            raise InputError(f"{perfetto}: --out writes this file too. Choose another for --perfetto.")
+        files[perfetto] = [perfetto_trace(result.results)]
+    write_files(files)
 
 
 def write_files(files: dict[str, Iterable[str]]) -> None:
     """Earlier files are replaced only once all the new ones are whole."""
+    for path in files:
+        check_place(path)
     drafts = {path: f"{path}.{os.getpid()}.part" for path in files}
     try:
         for path, lines in files.items():

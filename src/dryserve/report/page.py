@@ -1,7 +1,7 @@
 """The parts of an HTML report. They hold plain text, which the template escapes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from importlib.util import find_spec
 from typing import Any
@@ -12,6 +12,7 @@ from msgspec import Struct
 COLOURS = ("#2a6fdb", "#e8862a", "#16835b", "#8e5bd0", "#c8372d", "#2ba6b8", "#8a6d3b", "#d25fa6")
 BLUE, ORANGE, GREEN, PURPLE, RED = COLOURS[:5]
 GREY = "#a9b2bf"
+LEAST_MS = 0.1  # a logarithmic axis has no place for no wait at all
 Json = dict[str, Any]
 
 
@@ -50,7 +51,7 @@ def render(page: Page) -> Iterator[str]:
     spec = find_spec("plotly")
     assert spec is not None and spec.origin is not None
     plotly = _read(os.path.dirname(spec.origin), "package_data", "plotly.min.js")
-    template = Template(_read(os.path.dirname(__file__), "page.html"), autoescape=True, trim_blocks=True)
+    template: Template = Template(_read(os.path.dirname(__file__), "page.html"), autoescape=True, trim_blocks=True)
     return template.generate(page=page, plotly=plotly)
 
 
@@ -80,8 +81,14 @@ def axis(title: str, **settings: Any) -> Json:
     return {"title": {"text": title}, "gridcolor": "#edf0f4", "zeroline": False, "automargin": True, **settings}
 
 
-def log_axis(title: str) -> Json:
-    return axis(title, type="log", tickformat=",~r", minorloglabels="complete", nticks=8)
+def latency_axis(values: Iterable[float | None]) -> Json:
+    """Logarithmic where the values are far apart."""
+    known = [max(value, LEAST_MS) for value in values if value is not None]
+    spread = max(known) / min(known) if known else 1
+    if spread < 30:
+        return axis("ms", rangemode="nonnegative", tickformat=",~f", hoverformat=",.1f")
+    ticks = [factor * 10.0**power for power in range(-1, 12) for factor in ((1, 3) if spread < 1000 else (1,))]
+    return axis("ms", type="log", tickvals=ticks, tickformat=",~r", hoverformat=",.1f")
 
 
 def label(text: str) -> str:

@@ -13,8 +13,8 @@ from dryserve.report.page import (
     figure,
     interval,
     label,
+    latency_axis,
     latency_tile,
-    log_axis,
     number,
     percent,
 )
@@ -121,7 +121,9 @@ def _scatter(simulated: list[Json], cost: str, key: str, name: str) -> Chart:
                 }
             )
     x_axis = axis("GPUs" if cost == "gpus" else "dollars an hour", rangemode="tozero")
-    return Chart(name, "", figure(traces, x_axis, log_axis("ms"), hovermode="closest", height=340))
+    return Chart(
+        name, "", figure(traces, x_axis, latency_axis(point[1] for point in points), hovermode="closest", height=340)
+    )
 
 
 def _side_by_side(finalists: list[Json]) -> Section:

@@ -1,0 +1,109 @@
+"""The report's distributions of latency: of all requests, by class, and by what the cache gave them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from random import Random
+from typing import TypeVar
+
+from dryserve.metrics.results import COMPLETED, Results
+from dryserve.report.page import (
+    BLUE,
+    COLOURS,
+    GREEN,
+    LEAST_MS,
+    ORANGE,
+    PURPLE,
+    Chart,
+    Json,
+    Section,
+    Table,
+    axis,
+    figure,
+    label,
+    latency_axis,
+    number,
+    percent,
+)
+from dryserve.report.series import column
+
+_SAMPLE = 20_000
+_SHARES = (*(step / 100 for step in range(100)), 0.995, 0.999, 1.0)
+_LONGEST_NAME = 28
+_TITLES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e_latency": "End to end", "queue": "Queue"}
+_STATISTICS = ("mean", "median", "p90", "p95", "p99")
+_WARMTH = {"cold": ORANGE, "warm: GPU": BLUE, "warm: host": GREEN, "warm: storage": PURPLE}
+_Key = TypeVar("_Key")
+
+
+def completed_by(results: Results, keys: Iterable[_Key]) -> dict[_Key, list[int]]:
+    """The rows of completed requests, given a key for every row."""
+    groups = defaultdict(list)
+    for row, (status, key) in enumerate(zip(column(results, "status"), keys, strict=True)):
+        if status == COMPLETED:
+            groups[key].append(row)
+    return dict(groups)
+
+
+def latency_section(summary: Json, results: Results) -> Section:
+    by_class = completed_by(results, column(results, "group"))
+    largest = sorted(sorted(by_class, key=lambda group: -len(by_class[group]))[: len(COLOURS)])
+    names = results.classes or ["all"]
+    lines = [(names[group], colour, _sample(by_class[group])) for group, colour in zip(largest, COLOURS, strict=False)]
+    charts = [_curves(results, key, lines) for key in ("ttft", "tpot", "e2e_latency", "queue")]
+    titles = _TITLES | ({"task": "Whole task"} if summary["completed_tasks"] else {})
+    rows = [[title, *(number(summary[f"{one}_{key}_ms"]) for one in _STATISTICS)] for key, title in titles.items()]
+    text = "Each curve gives the share of completed requests that took no longer."
+    if len(by_class) > len(largest):
+        text += f" Only the {len(largest)} largest classes are drawn."
+    return Section("Latency", [text], charts, Table(["ms", *_STATISTICS], rows))
+
+
+def warmth_section(results: Results) -> Section:
+    tokens = (column(results, name) for name in ("input_tokens", "cached_tokens", "host", "storage"))
+    groups = completed_by(results, map(_warmth, *tokens))
+    lines = [(name, colour, _sample(groups[name])) for name, colour in _WARMTH.items() if name in groups]
+    total, prompts = sum(map(len, groups.values())), column(results, "input_tokens")
+    table = []
+    for name, _, _ in lines:
+        rows = groups[name]
+        means = [sum(map(column(results, key).__getitem__, rows)) / len(rows) / 1e6 for key in ("queue", "ttft")]
+        prompt = sum(map(prompts.__getitem__, rows)) / len(rows)
+        table.append([name, f"{len(rows):,}", percent(len(rows) / total), *map(number, (prompt, *means))])
+    header = ["", "requests", "share", "mean prompt", "mean queue, ms", "mean TTFT, ms"]
+    text = "A warm request found at least half of its prompt cached. It counts under the slowest tier that it read."
+    charts = [_curves(results, key, lines) for key in ("queue", "ttft")]
+    return Section("Cold and warm requests", [text], charts, Table(header, table))
+
+
+def _warmth(prompt: int, cached: int, host: int, storage: int) -> str:
+    if 2 * cached < prompt:
+        return "cold"
+    return "warm: storage" if storage else "warm: host" if host else "warm: GPU"
+
+
+def _sample(rows: list[int]) -> list[int]:
+    return rows if len(rows) <= _SAMPLE else Random(0).sample(rows, _SAMPLE)
+
+
+def _curves(results: Results, key: str, lines: list[tuple[str, str, list[int]]]) -> Chart:
+    traces: list[Json] = []
+    ends = []
+    for name, colour, rows in lines:
+        if values := sorted(_nanoseconds(results, key, rows)):
+            x = [values[min(int(share * len(values)), len(values) - 1)] / 1e6 for share in _SHARES]
+            ends += [x[0], x[-1]]
+            short = name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+            traces.append({"name": label(short), "x": x, "y": _SHARES, "mode": "lines", "line": {"color": colour}})
+    x_axis = latency_axis(ends)
+    if x_axis.get("type") == "log":
+        for trace in traces:
+            trace["x"] = [max(value, LEAST_MS) for value in trace["x"]]
+    y_axis = axis("", tickformat=".0%", hoverformat=".1%", range=[0, 1.02])
+    return Chart(_TITLES[key], "", figure(traces, x_axis, y_axis, hovermode="y unified", showlegend=len(lines) > 1))
+
+
+def _nanoseconds(results: Results, key: str, rows: list[int]) -> Iterable[float]:
+    if key != "tpot":
+        return map(column(results, key.removesuffix("_latency")).__getitem__, rows)
+    e2e, ttft, tokens = (column(results, name) for name in ("e2e", "ttft", "output_tokens"))
+    return [(e2e[row] - ttft[row]) / (tokens[row] - 1) for row in rows if tokens[row] > 1]

@@ -1,0 +1,82 @@
+"""Steps and requests in the Trace Event Format, which ui.perfetto.dev opens."""
+
+from collections.abc import Iterator
+from heapq import heappop, heappush, nsmallest
+from typing import Any
+
+import msgspec
+
+from dryserve.metrics.results import STATUSES, UNKNOWN, Results
+from dryserve.report.series import COLUMNS, column, launches, scheduler_names, step_kind
+
+MOST_REQUESTS = 20_000
+_Event = dict[str, Any]
+
+
+class _Lanes:
+    """Slices on one thread must nest, so those that overlap go on threads of their own."""
+
+    def __init__(self, process: int, name: str, threads: list[_Event]) -> None:
+        self._process = process
+        self._name = name
+        self._threads = threads
+        self._busy: list[tuple[int, int]] = []
+        self._free: list[int] = []
+
+    def take(self, start: int, end: int) -> _Event:
+        """Call in the order of `start`."""
+        while self._busy and self._busy[0][0] <= start:
+            heappush(self._free, heappop(self._busy)[1])
+        if not self._free:
+            self._free.append(1_000_000 + len(self._threads))  # clear of the processes' numbers
+            self._threads.append(_name("thread_name", self._process, self._name) | {"tid": self._free[0]})
+        thread = heappop(self._free)
+        heappush(self._busy, (end, thread))
+        return {"pid": self._process, "tid": thread}
+
+
+def perfetto_trace(results: Results) -> str:
+    threads: list[_Event] = []
+    events = [*_steps(results, threads), *_requests(results, threads)]
+    return msgspec.json.encode({"displayTimeUnit": "ms", "traceEvents": threads + events}).decode()
+
+
+def _steps(results: Results, threads: list[_Event]) -> Iterator[_Event]:
+    names = scheduler_names(results.timeline.meters)
+    lanes: dict[int, tuple[_Lanes, _Lanes]] = {}
+    for meter, host, start, end, steps, decodes, prefills, tokens in launches(results.timeline):
+        if meter not in lanes:
+            lanes[meter] = _Lanes(meter + 2, "CPU", threads), _Lanes(meter + 2, "GPU", threads)
+            yield _name("process_name", meter + 2, names[meter])
+        cpu, gpu = lanes[meter]
+        if host < start:
+            yield _slice("schedule", host, start, cpu.take(host, start))
+        shape = {"steps": steps, "decodes": decodes, "prefills": prefills, "prefill_tokens": tokens}
+        yield _slice(step_kind(decodes, prefills), start, end, gpu.take(start, end)) | {"args": shape}
+
+
+def _requests(results: Results, threads: list[_Event]) -> Iterator[_Event]:
+    yield _name("process_name", 1, "requests")
+    lanes = _Lanes(1, "requests", threads)
+    columns = {name: column(results, name) for name in COLUMNS}
+    for at in nsmallest(MOST_REQUESTS, range(results.size), key=columns["arrival"].__getitem__):
+        row = {name: values[at] for name, values in columns.items()}
+        start, first_token, end = row["arrival"], row["arrival"] + row["ttft"], row["arrival"] + row["e2e"]
+        facts: _Event = {key: row[key] for key in ("input_tokens", "output_tokens", "cached_tokens", "preemptions")}
+        facts["status"] = STATUSES[row["status"]]
+        facts["replica"] = None if row["replica"] == UNKNOWN else row["replica"]
+        facts["queue_ms"] = None if row["queue"] == UNKNOWN else row["queue"] / 1e6
+        if results.classes:
+            facts["class"] = results.classes[row["group"]]
+        lane = lanes.take(start, end)
+        yield _slice(f"request {row['request']}", start, end, lane) | {"args": facts}
+        if row["ttft"] != UNKNOWN:
+            yield _slice("to first token", start, first_token, lane)
+
+
+def _name(kind: str, process: int, name: str) -> _Event:
+    return {"ph": "M", "name": kind, "pid": process, "args": {"name": name}}
+
+
+def _slice(name: str, start: int, end: int, lane: _Event) -> _Event:
+    return {"ph": "X", "name": name, "ts": start / 1000, "dur": (end - start) / 1000, **lane}

@@ -1,0 +1,76 @@
+import csv
+import json
+from pathlib import Path
+
+import dryserve
+from dryserve.report.files import write_result
+from dryserve.report.html import write_search_report
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+MARKUP = "</script><img src=x onerror=window.ran=1><b>&amp;{{7*7}}"
+NAMES = ['<a href="#x">link</a>&lt;', "=1+1", MARKUP]
+
+
+def charts_drawn(page):
+    charts = page.locator("figure").all()
+    assert all(chart.locator(".js-line, .point").count() for chart in charts)
+    return len(charts)
+
+
+def test_a_run_draws_every_chart_offline(open_page, tmp_path):
+    result = dryserve.simulate(EXAMPLES / "chat.yaml")
+    write_result(result, str(tmp_path))
+    page = open_page(tmp_path / "report.html")
+    assert charts_drawn(page) == 14
+    assert f"missed: {result.summary['slo_attainment']:.1%} of requests" in page.inner_text(".verdict.bad")
+    assert f"{result.summary['mean_ttft_ms']:,.0f} ms\n80% likely" in page.inner_text(".tiles")
+    assert result.summary["diagnosis"]["explanation"] in page.inner_text("main")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_names_stay_text_in_the_page_its_charts_and_the_csv(simulate, open_page, tmp_path):
+    trace = tmp_path / "<i>=log.csv"
+    with trace.open("w", newline="") as file:
+        rows = [[at / 10, 100 + at, 5, NAMES[at % 3]] for at in range(30)]
+        csv.writer(file).writerows([["time", "in", "out", "tier"], *rows])
+    columns = {"arrival": "time", "input": "in", "output": "out", "class": "tier"}
+    result = simulate(workload={"trace": str(trace), "columns": columns, "time_unit": "s"})
+    result.summary["model"]["name"] = MARKUP
+    result.summary["serve"] += MARKUP
+    result.summary["notes"].append(f"{trace.name}: {MARKUP}")
+    result.summary["unmodelled_flags"].append(MARKUP)
+    write_result(result, str(tmp_path))
+
+    page = open_page(tmp_path / "report.html")
+    assert page.inner_text("h1") == MARKUP
+    assert page.title().endswith(MARKUP)
+    assert f"{trace.name}: {MARKUP}" in page.locator("p").all_inner_texts()
+    assert set(NAMES) <= set(page.locator("td").all_inner_texts())
+    assert {*NAMES[:2], MARKUP[:27] + "…"} <= set(page.locator(".legendtext").all_text_contents())
+    assert page.locator("img, i, svg a").count() == 0
+    assert page.evaluate("window.ran") is None
+    with (tmp_path / "requests.csv").open(newline="") as file:
+        assert {row["class"] for row in csv.DictReader(file)} == {NAMES[0], "'=1+1", MARKUP}
+
+
+def candidate(simulate, replicas, **keys):
+    summary = simulate({"workload.rate": 200, "workload.input_tokens": 2000}, replicas=replicas).summary
+    settings = {"replicas": replicas, "router": NAMES[0]}
+    facts = {"serve": MARKUP, "gpus": replicas, "cost_per_hour": 2.5 * replicas, "meets_slo": replicas > 1}
+    return {"settings": settings, "summary": summary, **facts, **keys}
+
+
+def test_a_search_shows_its_front_and_why_others_lost(simulate, open_page, tmp_path):
+    candidates = [candidate(simulate, replicas) for replicas in (4, 1, 2)]
+    candidates.append(candidates[0] | {"cost_per_hour": 99.0})  # no faster, so off the front
+    candidates.append(candidates[1] | {"summary": None, "reason": MARKUP})
+    write_search_report({"best": candidates[2], "candidates": candidates}, tmp_path / "report.html")
+
+    page = open_page(tmp_path / "report.html")
+    assert charts_drawn(page) == 2
+    assert page.inner_text(".verdict.good") == f"Best: replicas=2, router={NAMES[0]}."
+    assert json.loads(page.locator("figure script").first.text_content())["data"][0]["x"] == [2.5, 5.0, 10.0]
+    assert page.locator("td").last.inner_text() == page.locator("pre").first.inner_text() == MARKUP
+    page.evaluate("Plotly.Fx.hover(document.querySelector('.chart'), [{curveNumber: 1, pointNumber: 0}])")
+    assert NAMES[0] in page.text_content(".hovertext")
+    assert page.locator("img, svg a").count() == 0
