@@ -5,16 +5,20 @@ from argparse import ArgumentParser, Namespace
 
 from dryserve.cli import scenario
 from dryserve.cli.progress import progress_bar
+from dryserve.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     scenario.add_arguments(parser)
+    parser.add_argument("--estimate", action="store_true", help="estimate in closed form, without simulating")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_argument("--out", metavar="DIR", help="write summary.json, requests.csv and report.html there")
     parser.add_argument("--perfetto", metavar="FILE", help="write the first steps and requests as a trace for Perfetto")
 
 
 def main(arguments: Namespace) -> int:
+    if arguments.estimate:
+        return _estimate(arguments)
     from dryserve.report.files import check_place, prepare_folder, to_json, write_result
     from dryserve.report.terminal import format_summary
     from dryserve.simulation import run
@@ -28,4 +32,16 @@ def main(arguments: Namespace) -> int:
         result = run(loaded, progress, launcher=launcher)
     write_result(result, arguments.out, arguments.perfetto)
     sys.stdout.write(to_json(result.summary) if arguments.json else format_summary(result.summary))
+    return 0
+
+
+def _estimate(arguments: Namespace) -> int:
+    from dryserve.planning.estimate import estimate
+    from dryserve.report.estimate import format_estimate
+    from dryserve.report.files import to_json
+
+    if arguments.out or arguments.perfetto:
+        raise InputError("--estimate simulates no requests, so it has no files to write. Save its --json instead.")
+    found = estimate(scenario.load(arguments), sample=True)
+    sys.stdout.write(to_json(found) if arguments.json else format_estimate(found))
     return 0

@@ -34,10 +34,10 @@ def least_mean_ttft(pool: Pool) -> float:
 
 
 def least_step(pool: Pool) -> float:
-    """A lone decode at the shortest context. Data-parallel ranks beside it are idle."""
+    """A lone decode at the shortest context, in one stage of a pipeline."""
     batch = Batch(pool.cost.window)
     batch.add(1, int(pool.demand.shortest_input))
-    return _MARGIN * pool.cost.gpu_time(batch)[0] / SECOND
+    return _MARGIN * pool.cost.gpu_time(batch)[0] / pool.stages / SECOND
 
 
 def _least_layers(cost: Cost, most: int, tokens: float, steps: float) -> float:

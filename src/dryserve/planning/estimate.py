@@ -87,23 +87,25 @@ def _figures(pools: list[Pool], asked: Demand, transfer_s: float) -> dict[str, A
     if transfer_s:
         limits["transfer"] = min(pool.schedulers / pool.ranks for pool in pools) / transfer_s
     peak = min(limits.values())
-    if asked.concurrency and asked.rate is None:
-        running = max(1.0, min(asked.concurrency / decode.schedulers, decode.at_once))
-    else:
-        running = decode.running_at((asked.rate or inf) / decode.schedulers)
-    if len(pools) > 1:  # it gets no more than the others let through
-        running = min(running, decode.running_at(peak / decode.schedulers))
     return {
         "requests_at_once": decode.at_once * decode.schedulers,
         "unloaded_ttft_ms": 1000 * (pools[-1].ttft() + transfer_s),
         "unloaded_tpot_ms": 1000 * decode.tpot(1) if decode.decodes else None,
-        "loaded_tpot_ms": 1000 * decode.tpot(running) if decode.decodes else None,
+        "loaded_tpot_ms": 1000 * decode.tpot(_running(pools, asked, peak)) if decode.decodes else None,
         "peak_request_throughput": peak,
         "peak_output_throughput": peak * (asked.decodes / asked.requests + 1),
         "peak_total_throughput": peak * ((asked.input_tokens + asked.decodes) / asked.requests + 1),
         "peak_set_by": min(limits, key=limits.__getitem__) if len(pools) > 1 else None,
         "load": None if asked.rate is None else asked.rate / peak,
     }
+
+
+def _running(pools: list[Pool], asked: Demand, peak: float) -> float:
+    """In one batch of decodes at the offered load. A decode pool gets no more than the others let through."""
+    decode = pools[0]
+    rate = min(asked.rate or inf, peak if len(pools) > 1 else inf)
+    clients = asked.concurrency / decode.schedulers if asked.concurrency and asked.rate is None else inf
+    return max(1, min(decode.running_at(rate / decode.schedulers), clients))
 
 
 def _bounds(pools: list[Pool], asked: Demand) -> dict[str, float | None]:

@@ -1,6 +1,6 @@
 """One pool of replicas in a steady state, serving copies of the mean request. Times are seconds."""
 
-from math import ceil, inf
+from math import ceil
 
 from dryserve.cost.base import Batch
 from dryserve.deployment.deploy import Deployment
@@ -61,36 +61,35 @@ class Pool:
 
     def tpot(self, running: float) -> float:
         """Each decode step, and the share of it in which others' prefills run."""
-        return self._decode(running) + (running - 1) * self._stall(running, 1) / self.steps
+        stalled = self._decode(running) + (running - 1) * self._stall(running, 1) / self.steps
+        return stalled if self.stages == 1 else min(stalled, self.at_once / self.peak() / self.steps)
 
-    def rate(self, running: float, together: int = 1) -> float:
-        """The requests that finish in a second while so many are running."""
-        busy = self._stall(running, together) + (self.steps * self._decode(running) / running if self.decodes else 0)
+    def peak(self) -> float:
+        """Requests a second with full batches, which keep every stage busy."""
+        together = max(1, min(self.at_once, self.budget // self.fresh))
+        decoding = self.steps * self._decode(self.at_once) / self.at_once if self.decodes else 0
+        busy = decoding + self._stall(self.at_once, together) / self.stages
         prefill = self._prefill(together, 0) / self.stages if self.prefills else 0
         intake = self.cost.intake_time(self.prompt, 0)[0] / SECOND * self.ranks
         return 1 / max(busy, prefill, intake, 1 / SECOND)
-
-    def peak(self) -> float:
-        return self.rate(self.at_once, max(1, min(self.at_once, self.budget // self.fresh)))
 
     def running_at(self, rate: float) -> float:
         """The batch in which a request finds itself: by Little's law, those there on average and itself."""
         low, high = 0.0, float(self.at_once)
         while high - low > 0.02 * max(low, 1):
             middle = (low + high) / 2
-            reached = self.rate(middle + 1) * middle / (middle + 1) if rate < inf else 0
-            low, high = (middle, high) if reached < rate else (low, middle)
+            low, high = (middle, high) if middle < rate * self.steps * self.tpot(middle + 1) else (low, middle)
         return min(high + 1, self.at_once)
 
     def _decode(self, running: float) -> float:
         return self._step(self._batch(round(running / self.stages) or 1))
 
     def _stall(self, running: float, together: int) -> float:
-        """What one request's prefill adds to the steps."""
+        """What one request's prefill adds to the steps. No step overtakes it in a pipeline."""
         if not self.prefills:
             return 0
         riders = (round(running / self.stages) or 1) if self._mixes and self.decodes else 0
-        return self._prefill(together, riders) / self.stages
+        return self._prefill(together, riders)
 
     def _prefill(self, together: int, riders: int) -> float:
         """For each of so many prompts in one batch, beyond the time of the decodes that ride along."""
