@@ -28,7 +28,7 @@ class Fleet:
     ) -> None:
         self.clock = Clock()
         self.prefill = deploy_prefill(scenario, deployment)
-        changes, most = _changes(scenario)
+        changes, most = scheduled_changes(scenario)
         self.gpus = most * deployment.gpus
         role = WHOLE if self.prefill is None else DECODE
         pool = self._pool(scenario, deployment, starter(deployment, results, role), scenario.replicas, router)
@@ -86,7 +86,7 @@ def deploy_prefill(scenario: Scenario, decode: Deployment) -> Deployment | None:
     return prefill
 
 
-def _changes(scenario: Scenario) -> tuple[list[tuple[float, int, int]], int]:
+def scheduled_changes(scenario: Scenario) -> tuple[list[tuple[float, int, int]], int]:
     """(when, kind, replica) in order of time, and the most replicas that serve at once."""
     numbered = scenario.replicas
     changes: list[tuple[float, int, int]] = []

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dryserve.engines.real.launcher import Launcher
 
 Progress = Callable[[float], None]
+Watch = Callable[[Results, list[Targets | None]], None]
 
 
 class Result:
@@ -64,19 +65,24 @@ def run(
     launcher: "Launcher | None" = None,
     deployment: Deployment | None = None,
     router: object = None,
+    watch: Watch | None = None,
 ) -> Result:
     """`progress` hears now and then what share is done. Without `spans`, every step is taken by itself.
 
     Real schedulers come from `launcher`, which saves several runs the time to import the engine.
     A `deployment` stands in for the scenario's own, as when other constants are tried.
+    `watch` sees the results so far and each class's targets every few requests, and may end the run by raising.
     """
     if scenario.workload is None:
         raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
     deployment = deployment or deploy(scenario)
     with ExitStack() as stack, hot_section():
         traffic = open_traffic(scenario.workload, scenario.seed)
+        targets = _class_targets(traffic, scenario.slo)
 
         def pulse() -> None:
+            if watch is not None:
+                watch(results, targets)
             if progress is not None:
                 taken = sum(workload.progress() for workload in traffic.workloads) / len(traffic.workloads)
                 progress(taken * int(results.size) / max(int(clients.sent), 1))
@@ -95,12 +101,12 @@ def run(
 
             return start
 
-        results = Results(pulse, 1 if scenario.scheduler == "real" else 4096)
+        results = Results(pulse, 1 if scenario.scheduler == "real" else 8 if watch else 4096)
         results.classes = [one.name for one in traffic.classes]
         fleet = Fleet(scenario, deployment, results, starter, router)
         clients = Clients(traffic, fleet.service, fleet.clock, results, pulse)
         run_to_the_end(fleet.clock, fleet.service, results)
-        summary = _figures(results, traffic, scenario.slo)
+        summary = _figures(results, traffic, targets)
     summary |= _setup(scenario, deployment, fleet)
     physical = scenario.step_time is None and scenario.predictor == "physical"  # the only one whose errors are known
     summary["diagnosis"] = diagnose(summary, results, deployment, physical)
@@ -111,8 +117,11 @@ def run(
     return Result(summary, results)
 
 
-def _figures(results: Results, traffic: Traffic, slo: Slo | None) -> dict[str, Any]:
-    targets = [_targets(slo if one.slo is None else Slo(**one.slo)) for one in traffic.classes] or [_targets(slo)]
+def _class_targets(traffic: Traffic, slo: Slo | None) -> list[Targets | None]:
+    return [_targets(slo if one.slo is None else Slo(**one.slo)) for one in traffic.classes] or [_targets(slo)]
+
+
+def _figures(results: Results, traffic: Traffic, targets: list[Targets | None]) -> dict[str, Any]:
     knows_prefixes = any(workload.knows_prefixes for workload in traffic.workloads)
     summary = summarise(results, targets, knows_prefixes)
     summary |= _verdict(results, targets, any(not workload.concurrency for workload in traffic.workloads))

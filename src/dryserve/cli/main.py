@@ -15,6 +15,7 @@ _GROUPS = {
         "engines": "install or list the real vLLM and SGLang schedulers",
     },
     "decide": {
+        "sweep": "simulate every point of a scenario's `search`",
         "explain": "say what limits a deployment, and what each likely remedy would gain",
     },
     "get traffic": {

@@ -16,7 +16,7 @@ from dryserve.workload.presets import with_preset
 from dryserve.workload.spec import PRESETS, Agents, ClassSpec, WorkloadSpec
 
 # Keys and values of the design that are still to come.
-NOT_BUILT_KEYS = {("network",), ("search",)}
+NOT_BUILT_KEYS = {("network",)}
 # Mappings whose keys are the user's own names.
 _OWN_NAMES = {("where",), ("columns",), ("classes",)}
 # Mappings that may be written as the text of one key.

@@ -53,15 +53,46 @@ def load_scenario(
     overlay: Overlay | None = None,
 ) -> Scenario:
     """`overrides` have dotted keys: `workload.trace`, or `serve.max-num-seqs` for a flag. None restores a default."""
-    draft = _Draft(source)
-    if overlay is not None:
-        draft.lay_over(overlay)
-    for key, value in (overrides or {}).items():
-        draft.override(str(key), value)
-    try:
-        return _build(draft)
-    except KeyProblem as problem:
-        raise InputError(f"{draft.place(problem.path)}: {problem}") from None
+    return Source(source, overrides, overlay).load()
+
+
+class Source:
+    """A scenario that is read once, and then loaded with any settings of its `search`."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | Mapping[str, Any],
+        overrides: Mapping[str, Any] | None = None,
+        overlay: Overlay | None = None,
+    ) -> None:
+        self._draft = draft = _Draft(source)
+        if overlay is not None:
+            draft.lay_over(overlay)
+        for key, value in (overrides or {}).items():
+            draft.override(str(key), value)
+        self.search = self.written("search")
+        draft.data = {key: value for key, value in draft.data.items() if fold(str(key)) != "search"}
+
+    def written(self, key: str) -> Any:
+        """The value of a top-level key, before it is checked."""
+        return next((value for name, value in self._draft.data.items() if fold(str(name)) == key), None)
+
+    def place(self, *path: str) -> str:
+        return self._draft.place(path)
+
+    def command(self, written: Any) -> Command:
+        """A launch command from `search`, without the flags that overrides add."""
+        try:
+            return _command(self._draft, ("search",), written, None, {})
+        except KeyProblem as problem:
+            raise InputError(str(problem)) from None
+
+    def load(self, settings: Mapping[str, Any] | None = None) -> Scenario:
+        draft = self._draft.varied(settings or {})
+        try:
+            return _build(draft)
+        except KeyProblem as problem:
+            raise InputError(f"{draft.place(problem.path)}: {problem}") from None
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -87,6 +118,7 @@ class _Draft:
         self.flags: dict[str, Any] = {}
         self.prefill_flags: dict[str, Any] = {}
         self.overlaid: dict[KeyPath, str] = {}  # with the folder of each
+        self.searched: dict[KeyPath, str] = {}  # likewise
         if isinstance(source, Mapping):
             self.data = dict(source)
         elif isinstance(source, str | os.PathLike):
@@ -105,6 +137,8 @@ class _Draft:
         names = key.split(".")
         if tuple(map(fold, names[:2])) == ("workload", "where"):  # a column's name may hold dots
             names = key.split(".", 2)
+        elif fold(names[0]) == "search":  # its keys are dotted themselves
+            names = key.split(".", 1)
         path = tuple(map(fold, names))
         if not all(path) or len(path) > MAX_DEPTH:
             raise InputError(f"override {shown_name(key)}: write a key such as replicas or workload.trace.")
@@ -116,13 +150,34 @@ class _Draft:
             self.data = _replaced(self.data, names, value)
             self.overridden.append(path)
 
+    def varied(self, settings: Mapping[str, Any]) -> "_Draft":
+        """A copy with values from `search`, whose paths are relative to the file as its other paths are."""
+        other = _Draft({})
+        vars(other).update(vars(self), flags=dict(self.flags), prefill_flags=dict(self.prefill_flags), overridden=[])
+        folder = self.folder_of(("search",))
+        for key in sorted(settings, key=lambda key: key.count(".")):  # a whole mapping, then the keys within it
+            value = settings[key]
+            names_model = fold(key).endswith(("serve.model", "serve.model_path")) and isinstance(value, str)
+            if names_model and os.path.isdir(os.path.join(folder, value)):
+                value = os.path.join(folder, value)
+            other.override(key, value)
+        other.searched = dict.fromkeys(other.overridden, folder)
+        other.overridden = self.overridden
+        return other
+
     def is_overridden(self, path: KeyPath) -> bool:
         return any(path[: len(other)] == other for other in self.overridden)
 
     def folder_of(self, path: KeyPath) -> str:
+        for other, folder in self.searched.items():
+            if path[: len(other)] == other:
+                return folder
         return "" if self.is_overridden(path) else self.overlaid.get(path[:1], self.folder)
 
     def place(self, path: KeyPath) -> str:
+        for other in self.searched:
+            if path[: len(other)] == other or (path and other[: len(path)] == path and path not in self.lines):
+                return self.place(("search", ".".join(other)))
         inner = any(other[: len(path)] == path for other in self.overridden)
         if path and (self.is_overridden(path) or (inner and path not in self.lines)):
             return "override"

@@ -78,4 +78,6 @@ class Scenario(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     profile: str | None = None
     predictor: Literal["physical", "aiconfigurator"] | StepTable = "physical"
     slo: Slo | None = None
+    prices: dict[str, Annotated[float, Meta(gt=0, le=1e6)]] = {}  # dollars a GPU-hour, by the GPU's name
+    owned_gpus: Annotated[int, Meta(ge=1, le=10**6)] | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0

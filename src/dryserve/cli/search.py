@@ -1,0 +1,48 @@
+"""What `sweep`, `plan` and `capacity` have in common."""
+
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from dryserve.cli import scenario, workers
+
+if TYPE_CHECKING:
+    from dryserve.planning.workers import Workers
+    from dryserve.scenario.load import Source
+
+Search = Callable[["Source", "Workers"], dict[str, Any]]
+
+
+def add_arguments(parser: ArgumentParser, out: bool = True) -> None:
+    scenario.add_arguments(parser)
+    workers.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    if out:
+        parser.add_argument("--out", metavar="DIR", help="write search.json and report.html there")
+
+
+def find(search: Search, arguments: Namespace) -> dict[str, Any]:
+    from dryserve.scenario.load import Source
+
+    source = Source(*scenario.source(arguments))
+    path = os.path.abspath(arguments.scenario or ".")
+    with workers.open_workers(arguments, repr([search.__name__, path, arguments.set, arguments.launch])) as opened:
+        return search(source, opened)
+
+
+def main(search: Search, arguments: Namespace) -> int:
+    from dryserve.report.files import prepare_folder, to_json, write_files
+    from dryserve.report.search import format_search
+
+    if arguments.out:
+        prepare_folder(arguments.out)
+    found = find(search, arguments)
+    if arguments.out:
+        from dryserve.report.html import write_search_report
+
+        write_files({os.path.join(arguments.out, "search.json"): [to_json(found)]})
+        write_search_report(found, os.path.join(arguments.out, "report.html"))
+    sys.stdout.write(to_json(found) if arguments.json else format_search(found))
+    return 0

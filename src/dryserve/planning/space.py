@@ -1,0 +1,219 @@
+"""The points of a scenario's `search`, each loaded and priced."""
+
+from collections.abc import Mapping
+from itertools import product
+from math import prod
+from typing import Any
+
+from msgspec import structs
+
+from dryserve.catalog.prices import own_prices, priced_name, usual_prices
+from dryserve.deployment import sglang, vllm
+from dryserve.errors import InputError
+from dryserve.fleet import scheduled_changes
+from dryserve.scenario.command import Command
+from dryserve.scenario.document import MAX_DEPTH, fold, untyped
+from dryserve.scenario.load import Source
+from dryserve.scenario.schema import Scenario
+from dryserve.scenario.secrets import HIDDEN, is_secret, scrub, shown_name
+from dryserve.workload.open import open_traffic
+
+MAX_POINTS = 20_000
+Axes = dict[str, list[Any]]
+
+_NOT_SEARCHED = ("search", "prices", "owned_gpus")
+_CACHE_WORDS = ("prefix_cach", "radix", "hicache", "hierarchical_cache", "kv_offload", "lmcache", "tiers")
+
+
+class Point:
+    """One choice of each searched key, and what is known of it so far."""
+
+    def __init__(self, settings: dict[str, Any], scenario: Scenario | None, reason: str | None) -> None:
+        self.settings = settings  # fit to show
+        self.scenario = scenario
+        self.reason = reason  # why it is rejected
+        self.status = "not-simulated" if scenario else "cannot-run"
+        self.gpus: dict[str, int] = {}
+        self.cost_per_hour: float | None = None
+        self.cost = 0.0  # what it is ranked by: that, or its GPUs where a price is missing
+        self.ranked = True
+        self.summary: dict[str, Any] | None = None
+        self.reached = 0.0  # the share of the requests that had ended when its run was stopped
+
+    @property
+    def passes(self) -> bool:
+        return bool(self.summary and self.summary["meets_slo"])
+
+    def reject(self, status: str, reason: str) -> None:
+        self.status, self.reason = status, reason
+
+
+class Space:
+    """`families` holds the points that differ only in `replicas`, fewest first."""
+
+    def __init__(self, source: Source, axes: Axes) -> None:
+        if (size := prod(map(len, axes.values()))) > MAX_POINTS:
+            raise InputError(
+                f"{source.place('search')}: search has {size:,} points, and the limit is {MAX_POINTS:,}. "
+                "List fewer values."
+            )
+        self.axes = axes
+        self.notes: list[str] = []
+        self.points: list[Point] = []
+        self._source = source
+        self._commands: dict[tuple[str, int], str] = {}
+        families: dict[tuple[int, ...], list[Point]] = {}
+        for choice in product(*(range(len(values)) for values in axes.values())):
+            family = families.setdefault(
+                tuple(at for key, at in zip(axes, choice, strict=True) if key != "replicas"), []
+            )
+            self.points.append(point := self._point(dict(zip(axes, choice, strict=True)), family))
+            if point.scenario is not None:
+                family.append(point)
+        self.families = [sorted(one, key=lambda point: sum(point.gpus.values())) for one in families.values() if one]
+        self._check_keys()
+        first = self.families[0][0].scenario
+        assert first is not None
+        self.scenario = first  # stands for all in what is not searched
+        self.prices = self._price()
+        self._leave_caches_unranked()
+
+    def _point(self, choice: dict[str, int], family: list[Point]) -> Point:
+        settings = {key: self.axes[key][at] for key, at in choice.items()}
+        shown = {key: self._shown(key, at) for key, at in choice.items()}
+        replicas = shown.get("replicas")
+        try:
+            if family and family[0].scenario and type(replicas) is int and 1 <= replicas <= 100_000:
+                scenario = structs.replace(family[0].scenario, replicas=replicas)
+            else:
+                scenario = self._source.load(settings)
+            point = Point(shown, scenario, None)
+            point.gpus = gpus_by_name(scenario)
+        except InputError as error:
+            return Point(shown, None, str(error))
+        return point
+
+    def _shown(self, key: str, at: int) -> Any:
+        """A launch command is written afresh, as it may hold a key."""
+        value = self.axes[key][at]
+        if fold(key) in ("serve", "prefill.serve", "prefill") and untyped(value) is not None:
+            if (key, at) not in self._commands:
+                self._commands[key, at] = self._without_secrets(key, value, at)
+            return self._commands[key, at]
+        if fold(key) == "engine_version" and isinstance(value, str):
+            return str(value)
+        return HIDDEN if is_secret(key) else scrub(untyped(value))
+
+    def _without_secrets(self, key: str, value: Any, at: int) -> Any:
+        if isinstance(value, dict):
+            return {
+                name: self._without_secrets(key, item, at) if fold(name) == "serve" else scrub(untyped(item))
+                for name, item in value.items()
+            }
+        try:
+            return self._source.command(value).text
+        except InputError:
+            return f"(command {at + 1})"
+
+    def _check_keys(self) -> None:
+        """What no point can load with is a mistake in the file, not a finding."""
+        if not self.families:
+            raise InputError(self.points[0].reason)
+
+    def _price(self) -> dict[str, float | None]:
+        points = [point for family in self.families for point in family]
+        used = {name for point in points for name in point.gpus}
+        own = own_prices(self.scenario.prices, used)
+        known = usual_prices() | own
+        if missing := sorted(used - known.keys()):
+            self.notes.append(f"{missing[0]} has no price, so fewer GPUs count as cheaper. Give one under `prices`.")
+        elif used - own.keys():
+            self.notes.append("Prices are rough on-demand ones. Give your own under `prices`.")
+        for point in points:
+            if point.gpus.keys() <= known.keys():
+                point.cost_per_hour = round(sum(count * known[name] for name, count in point.gpus.items()), 9)
+            point.cost = sum(point.gpus.values()) if missing else point.cost_per_hour or 0
+        return {name: known.get(name) for name in sorted(used)}
+
+    def _leave_caches_unranked(self) -> None:
+        if self.scenario.workload is None:
+            raise InputError("The scenario has no workload. Give a trace, or describe requests under `workload`.")
+        # A bad trace is refused here, once, and not as the fault of each point.
+        if any(one.knows_prefixes for one in open_traffic(self.scenario.workload, self.scenario.seed).workloads):
+            return
+        held = {key: _neutral(key, untyped(values)) for key, values in self.axes.items() if _is_cache_setting(key)}
+        for point in self.points:
+            point.ranked = all(point.settings[key] == value for key, value in held.items())
+        self.notes.append(
+            "The trace says nothing of prefixes, so no request hits a cache here: cache settings"
+            + (f" ({', '.join(held)})" if held else "")
+            + " are not ranked, and routers count only as load balancers."
+        )
+
+
+def _is_cache_setting(key: str) -> bool:
+    return any(word in fold(key) for word in _CACHE_WORDS)
+
+
+def _neutral(key: str, values: list[Any]) -> Any:
+    """The value that stands for all: the engine's default, where that is listed."""
+    default = fold(key).endswith(".enable_prefix_caching")
+    return next((value for value in values if value is None or value is default), values[0])
+
+
+def gpus_by_name(scenario: Scenario) -> dict[str, int]:
+    """Of both pools, at the most replicas that serve at once."""
+    replicas = scheduled_changes(scenario)[1] if scenario.events else scenario.replicas
+    counts = {priced_name(scenario.gpu): replicas * _gpus(scenario.serve)}
+    if side := scenario.prefill:
+        name = priced_name(side.gpu or scenario.gpu)
+        counts[name] = counts.get(name, 0) + side.replicas * _gpus(side.serve or scenario.serve)
+    return counts
+
+
+def _gpus(command: Command) -> int:
+    return (vllm if command.engine == "vllm" else sglang).layout(command).gpus
+
+
+def read_axes(source: Source) -> Axes:
+    """The scenario's `search`, with dotted keys and a list for each."""
+    if untyped(source.search) is None:
+        return {}
+    if not isinstance(source.search, Mapping):
+        raise InputError(f"{source.place('search')}: search takes a list for each key, as in `replicas: [1, 2, 4]`.")
+    axes: Axes = {}
+    for key, values in _flattened(source.search, ""):
+        place = f"{source.place('search', fold(key))}: search.{shown_name(key)}"
+        if fold(key).partition(".")[0] in _NOT_SEARCHED:
+            raise InputError(f"{place} cannot be searched. Set it at the top level.")
+        if fold(key) in map(fold, axes):
+            raise InputError(f"{place} is given twice. Keep one of the two.")
+        axes["replicas" if fold(key) == "replicas" else key] = _values(values, place)
+    return axes
+
+
+def _flattened(mapping: Mapping[Any, Any], prefix: str) -> list[tuple[str, Any]]:
+    pairs = []
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and not _is_range(value) and value and prefix.count(".") < MAX_DEPTH:
+            pairs += _flattened(value, f"{prefix}{key}.")
+        else:
+            pairs.append((f"{prefix}{key}", value))
+    return pairs
+
+
+def _is_range(value: Any) -> bool:
+    if not isinstance(value, Mapping) or sorted(fold(str(key)) for key in value) != ["max", "min"]:
+        return False
+    return all(type(untyped(end)) is int for end in value.values())
+
+
+def _values(written: Any, place: str) -> list[Any]:
+    if _is_range(written):
+        ends = {fold(key): untyped(end) for key, end in written.items()}
+        written = range(ends["min"], ends["max"] + 1)
+    if not isinstance(written, list | tuple | range) or not written:
+        raise InputError(f"{place} must be a list of values, such as [1, 2, 4], or whole numbers {{min: 1, max: 8}}.")
+    if written[MAX_POINTS:]:
+        raise InputError(f"{place} has more than {MAX_POINTS:,} values, the limit. List fewer.")
+    return list({repr(value): value for value in written}.values())

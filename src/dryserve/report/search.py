@@ -1,0 +1,147 @@
+"""The answer of a search, to read at a glance."""
+
+from collections import Counter
+from typing import Any
+
+from dryserve.report.terminal import _line, _number, _pool, _trust
+
+Json = dict[str, Any]
+
+_MOST_ROWS = 24
+_GOALS = {
+    "cost": "the cheapest that meets the SLO",
+    "goodput": "the highest goodput on the GPUs that you own",
+    "no-slo": "the cheapest that keeps up, as there is no SLO",
+}
+_STATUSES = {
+    "simulated": "simulated to the end",
+    "stopped-early": "stopped early",
+    "ruled-out": "ruled out without a run",
+    "cannot-run": "cannot run",
+    "not-simulated": "left aside",
+}
+
+
+def format_search(search: Json) -> str:
+    candidates = search["candidates"]
+    sections = [_verdict(search)]
+    for rank, number in enumerate(search["finalists"], 1):
+        sections.append(_finalist(f"Finalist {rank}", candidates[number], search["finalists"]))
+    if closest := search["closest"]:
+        sections.append(_finalist("Closest", closest, []))
+    if len(front := [candidates[number] for number in search["pareto"]]) > 1:
+        sections.append(["Pareto front of cost against mean end-to-end latency", *_table(front)])
+    sections += [_others(search), [_line("Note", note) for note in search["notes"]]]
+    return _printable(sections)
+
+
+def format_capacity(found: Json) -> str:
+    best, missed = found["best"], found["first_miss"]
+    lines = [_line("Capacity", _load(best) if best else "none: the SLO is missed even at the lightest load tried")]
+    if missed:
+        lines += [_line("Missed at", _load(missed)), _line("", missed["reason"])]
+    sections = [lines]
+    if best:
+        summary = best["summary"]
+        sections.append(
+            [_line("Serving", _serving(summary)), _line("At that load", _figures(summary)), *_trust(summary)]
+        )
+    return _printable([*sections, [_line("Note", note) for note in found["notes"]]])
+
+
+def _load(trial: Json) -> str:
+    return f"{_number(trial['rate'])} requests/s, {trial['scale']:.3g} times the scenario's load ({_settings(trial)})"
+
+
+def _printable(sections: list[list[str]]) -> str:
+    """Names from the user's files must not steer the terminal."""
+    lines = [line for section in sections if section for line in ["", *section]][1:]
+    return "".join("".join(char if char.isprintable() else " " for char in line) + "\n" for line in lines)
+
+
+def _verdict(search: Json) -> list[str]:
+    counts = Counter(one["status"] for one in search["candidates"])
+    searched = ", ".join(f"{counts[status]:,} {words}" for status, words in _STATUSES.items() if counts[status])
+    if best := search["best"]:
+        lines = [_line("Best", _settings(best)), _line("", f"{_price(best)}: {_GOALS[search['goal']]}")]
+    else:
+        lines = [_line("Best", "none: no candidate " + ("keeps up" if search["goal"] == "no-slo" else "meets the SLO"))]
+    return [*lines, _line("Searched", f"{len(search['candidates']):,} candidates: {searched}")]
+
+
+def _finalist(title: str, one: Json, finalists: list[int]) -> list[str]:
+    summary = one["summary"]
+    lines = [
+        _line(title, _settings(one)),
+        _line("Serving", f"{_serving(summary)}, {_price(one)}"),
+        _line("Result", _figures(summary)),
+        *([_line("Why it misses", one["reason"])] if one["meets_slo"] is False else []),
+        *_trust(summary)[:1],
+    ]
+    if one["at_risk"]:
+        lines.append(_line("At risk", "it misses the SLO if real latencies lie at the top of those ranges"))
+    if alike := [f"finalist {finalists.index(number) + 1}" for number in one.get("indistinguishable_from", [])]:
+        lines.append(
+            _line("Too close", f"cannot be told apart from {' or '.join(alike)}: the error bars cover the gap")
+        )
+    if flags := summary["unmodelled_flags"]:
+        lines.append(_line("Not modelled", ", ".join(flags)))
+    lines.append(_line("Launch", one["serve"]))
+    if "prefill_serve" in one:
+        lines.append(_line("Prefill", one["prefill_serve"]))
+    lines.append(_line("Check with", one["benchmark"]))
+    return lines + ([_line("", one["benchmark_note"])] if one["benchmark_note"] else [])
+
+
+def _serving(summary: Json) -> str:
+    prefill = f" and {_pool(summary['prefill'])} for prefill" if summary["prefill"] else ""
+    return f"{summary['engine']} {summary['engine_version']}, {_pool(summary)} (replicas x GPUs){prefill}"
+
+
+def _figures(summary: Json) -> str:
+    text = f"p90 TTFT {_number(summary['p90_ttft_ms'])} ms, p90 TPOT {_number(summary['p90_tpot_ms'])} ms"
+    if summary["slo_attainment"] is None:
+        return text
+    attained = (
+        f"{summary['slo_attainment']:.1%} within the SLO ({summary['worst_hour_attainment']:.1%} in the worst hour)"
+    )
+    return f"{text}, {attained}, goodput {_number(summary['goodput'])}/s"
+
+
+def _others(search: Json) -> list[str]:
+    """Those that come nearest to the best in cost, with a reason each."""
+    shown = {*search["finalists"], *search["pareto"]}
+    others = [one for at, one in enumerate(search["candidates"]) if at not in shown and one != search["closest"]]
+    aim = _cost(search["best"] or search["closest"] or {})
+    nearest = sorted(others, key=lambda one: (one["status"] in ("ruled-out", "not-simulated"), abs(_cost(one) - aim)))
+    lines = ["Other candidates", *_table(sorted(nearest[:_MOST_ROWS], key=_cost), reasons=True)] if others else []
+    return lines + ([f"... and {len(others) - _MOST_ROWS:,} more, which --json lists."] if others[_MOST_ROWS:] else [])
+
+
+def _cost(one: Json) -> float:
+    return float(one.get("cost_per_hour") or one.get("gpus") or 0)
+
+
+def _table(candidates: list[Json], reasons: bool = False) -> list[str]:
+    lines = [f"{'$/hour':>8}{'GPUs':>6}{'p90 TTFT':>10}{'p90 TPOT':>10}{'mean E2E':>10}  settings"]
+    for one in candidates:
+        figures = [(one["summary"] or {}).get(f"{key}_ms") for key in ("p90_ttft", "p90_tpot", "mean_e2e_latency")]
+        cost = "-" if one["cost_per_hour"] is None else f"{one['cost_per_hour']:,.2f}"
+        cells = "".join(f"{_number(value):>10}" for value in figures)
+        lines.append(f"{cost:>8}{one['gpus'] or '-':>6}{cells}  {_settings(one)}")
+        if reasons:
+            lines.append(f"{'':>46}  {one['reason']}")
+    return lines
+
+
+def _settings(one: Json) -> str:
+    return ", ".join(f"{key}={_value(value)}" for key, value in one["settings"].items()) or "the scenario as it is"
+
+
+def _value(value: Any) -> str:
+    return "default" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _price(one: Json) -> str:
+    gpus = f"{one['gpus']:,} GPU{'s' * (one['gpus'] != 1)}"
+    return gpus if one["cost_per_hour"] is None else f"{gpus} for ${one['cost_per_hour']:,.2f} an hour"
