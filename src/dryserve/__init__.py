@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 from dryserve.errors import InputError
 
 if TYPE_CHECKING:
+    from dryserve.planning.api import capacity, plan, sweep
     from dryserve.report.frames import requests_frame, series_frame
     from dryserve.simulation import Result, simulate
 
-__all__ = ["InputError", "Result", "requests_frame", "series_frame", "simulate"]
+__all__ = ["InputError", "Result", "capacity", "plan", "requests_frame", "series_frame", "simulate", "sweep"]
 
 
 def __getattr__(name: str) -> Any:
@@ -17,6 +18,10 @@ def __getattr__(name: str) -> Any:
         from dryserve.report import frames
 
         return getattr(frames, name)
+    if name in ("capacity", "plan", "sweep"):
+        from dryserve.planning import api
+
+        return getattr(api, name)
     if name in __all__:
         from dryserve import simulation
 

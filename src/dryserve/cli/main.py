@@ -15,6 +15,8 @@ _GROUPS = {
         "engines": "install or list the real vLLM and SGLang schedulers",
     },
     "decide": {
+        "plan": "find the cheapest deployment that meets the SLO",
+        "capacity": "find the highest load at which a deployment meets the SLO",
         "sweep": "simulate every point of a scenario's `search`",
         "explain": "say what limits a deployment, and what each likely remedy would gain",
     },

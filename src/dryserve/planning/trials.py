@@ -10,6 +10,7 @@ from dryserve.metrics.results import CANCELLED, COMPLETED, STATUSES, TIMED_OUT, 
 from dryserve.metrics.summary import Targets
 from dryserve.planning.space import Point
 from dryserve.planning.workers import Workers
+from dryserve.scenario.load import Source
 from dryserve.scenario.schema import Scenario, Slo
 from dryserve.simulation import run
 
@@ -128,3 +129,12 @@ def _excess(figures: Json, slo: Slo) -> str:
         if over:
             return ", and ".join(over)
     return ""
+
+
+def check_slo(scenario: Scenario, source: Source) -> None:
+    classes = (scenario.workload and scenario.workload.classes) or {}
+    slos = [scenario.slo, *(one.slo for one in classes.values())]
+    if not any(slo and (slo.ttft_ms or slo.tpot_ms or slo.e2e_ms) for slo in slos):
+        raise InputError(
+            f"{source.place()}: there is no SLO to meet. Add one, as in `slo: {{ttft_ms: 500, tpot_ms: 40}}`."
+        )

@@ -7,7 +7,7 @@ from dryserve.report.terminal import _line, _number, _pool, _trust
 
 Json = dict[str, Any]
 
-_MOST_ROWS = 24
+_MOST_ROWS = 12
 _GOALS = {
     "cost": "the cheapest that meets the SLO",
     "goodput": "the highest goodput on the GPUs that you own",

@@ -1,0 +1,76 @@
+"""What estimates say of a point before it is simulated: where to look first, and what cannot meet the SLO."""
+
+from math import inf
+
+from dryserve.errors import InputError
+from dryserve.planning.estimate import estimate
+from dryserve.planning.space import Point
+from dryserve.planning.trials import Json
+from dryserve.scenario.command import Command
+from dryserve.scenario.schema import Scenario, Slo
+
+_USUAL_LOAD = 0.7  # the share of its peak at which a deployment tends to meet an SLO
+_SHAPE_FLAGS = ("parallel_size", "p_size", "quantization", "dtype")
+_CLEAR_OVERLOAD = 1.5
+_CLEAR_DRAIN = 4  # times as long as the SLO lets a request take
+_PATIENCE_MS = 60_000  # where the SLO does not limit that
+_LONG_ANSWERS = 32  # tokens; an answer of one has no TPOT to miss
+
+
+class Outlook:
+    """A rough view of a family. It only sets the order of the search, so families of one shape share an estimate."""
+
+    def __init__(self, family: list[Point], known: dict[str, Json | None]) -> None:
+        scenario = family[0].scenario
+        assert scenario is not None
+        if (shape := _shape(scenario)) not in known:
+            known[shape] = try_estimate(scenario)
+        figures, slo = known[shape], scenario.slo or Slo()
+        self.latency_ms, self.hopeful, replicas = inf, False, 1.0
+        if figures:
+            ttft, tpot = figures["unloaded_ttft_ms"], figures["unloaded_tpot_ms"] or 0
+            self.latency_ms = ttft + tpot * (figures["mean_output_tokens"] - 1)
+            limits = (ttft, slo.ttft_ms), (tpot, slo.tpot_ms), (self.latency_ms, slo.e2e_ms)
+            self.hopeful = all(value <= (limit or inf) for value, limit in limits)
+            replicas = needed_replicas(figures)
+        self.guess = next((one for one in family if one.scenario and one.scenario.replicas >= replicas), family[-1])
+        assert self.guess.scenario is not None
+        self.cost = self.guess.cost * max(1.0, replicas / self.guess.scenario.replicas)
+
+
+def needed_replicas(figures: Json) -> float:
+    load = figures["load"] or (figures["concurrency"] or 0) / max(figures["requests_at_once"], 1)
+    return float(figures["replicas"] * load / _USUAL_LOAD)
+
+
+def try_estimate(scenario: Scenario) -> Json | None:
+    try:
+        return estimate(scenario)
+    except InputError:
+        return None
+
+
+def _shape(scenario: Scenario) -> str:
+    def layout(command: Command | None) -> object:
+        flags = command.flags if command else {}
+        return command and (command.model, [item for item in flags.items() if item[0].endswith(_SHAPE_FLAGS)])
+
+    side = scenario.prefill
+    return repr([scenario.gpu, layout(scenario.serve), side and (side.replicas, side.gpu, layout(side.serve))])
+
+
+def why_hopeless(scenario: Scenario) -> str | None:
+    """From bounds that no run beats. Raises InputError for a deployment that cannot start."""
+    figures, slo = estimate(scenario), scenario.slo
+    bounds = figures["bounds"]
+    workload = scenario.workload
+    if not (bounds and slo and workload) or workload.classes or workload.cancel or workload.timeout_s:
+        return None
+    answer = figures["mean_output_tokens"]
+    if slo.attainment > 0.5 and answer >= _LONG_ANSWERS and bounds["min_tpot_ms"] > (slo.tpot_ms or inf):
+        return f"Even alone, a request's TPOT is at least {bounds['min_tpot_ms']:.3g} ms against {slo.tpot_ms:g}."
+    allowed_ms = min(slo.e2e_ms or inf, (slo.ttft_ms or inf) + (slo.tpot_ms or inf) * answer)
+    late = 1000 * bounds["min_drain_s"] > (_CLEAR_DRAIN * allowed_ms if allowed_ms < inf else _PATIENCE_MS)
+    if late and (bounds["min_load"] or 0) * slo.attainment > _CLEAR_OVERLOAD and not figures["concurrency"]:
+        return f"It can serve at most {bounds['max_request_throughput']:.3g} requests a second, far below the load."
+    return None
