@@ -1,8 +1,10 @@
+import json
 import shutil
 
 import pytest
 
 import dryserve
+from dryserve.cli.main import main
 
 
 @pytest.fixture
@@ -14,6 +16,27 @@ def simulate():
             "workload": {"requests": 50, "rate": 10, "input_tokens": 100, "output_tokens": 5},
         }
         return dryserve.simulate(scenario | keys, overrides)
+
+    return run
+
+
+@pytest.fixture
+def search(tmp_path, capsys, monkeypatch):
+    """Sweeps one, two and four replicas into tmp_path."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def run(slo, **keys):
+        scenario = {
+            "gpu": "h100-sxm",
+            "serve": "vllm serve Qwen/Qwen3-8B",
+            "workload": {"requests": 60, "rate": 30, "input_tokens": 2000, "output_tokens": 5},
+            "prices": {"h100-sxm": 2.5},
+            "search": {"replicas": [1, 2, 4]},
+            **({"slo": slo} if slo else {}),
+        }
+        (tmp_path / "sweep.yaml").write_text(json.dumps(scenario | keys))
+        main(["sweep", str(tmp_path / "sweep.yaml"), "--jobs=1", "--json", "--out", str(tmp_path)])
+        return json.loads(capsys.readouterr().out)
 
     return run
 

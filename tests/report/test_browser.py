@@ -53,24 +53,22 @@ def test_names_stay_text_in_the_page_its_charts_and_the_csv(simulate, open_page,
         assert {row["class"] for row in csv.DictReader(file)} == {NAMES[0], "'=1+1", MARKUP}
 
 
-def candidate(simulate, replicas, **keys):
-    summary = simulate({"workload.rate": 200, "workload.input_tokens": 2000}, replicas=replicas).summary
-    settings = {"replicas": replicas, "router": NAMES[0]}
-    facts = {"serve": MARKUP, "gpus": replicas, "cost_per_hour": 2.5 * replicas, "meets_slo": replicas > 1}
-    return {"settings": settings, "summary": summary, **facts, **keys}
-
-
-def test_a_search_shows_its_front_and_why_others_lost(simulate, open_page, tmp_path):
-    candidates = [candidate(simulate, replicas) for replicas in (4, 1, 2)]
-    candidates.append(candidates[0] | {"cost_per_hour": 99.0})  # no faster, so off the front
-    candidates.append(candidates[1] | {"summary": None, "reason": MARKUP})
-    write_search_report({"best": candidates[2], "candidates": candidates}, tmp_path / "report.html")
+def test_a_search_shows_its_front_and_why_others_lost(search, open_page, tmp_path):
+    found = search({"ttft_ms": 400})
+    loser, best, _ = found["candidates"]
+    assert found["best"] == best
+    found["best"] = best
+    best["settings"]["router"] = NAMES[0]
+    best["serve"] = loser["reason"] = MARKUP
+    write_search_report(found, tmp_path / "report.html")
 
     page = open_page(tmp_path / "report.html")
-    assert charts_drawn(page) == 2
-    assert page.inner_text(".verdict.good") == f"Best: replicas=2, router={NAMES[0]}."
-    assert json.loads(page.locator("figure script").first.text_content())["data"][0]["x"] == [2.5, 5.0, 10.0]
+    assert charts_drawn(page) == 3
+    assert page.inner_text(".verdict.good").startswith(f"Best: replicas=2, router={NAMES[0]}.")
+    front, *points = json.loads(page.locator("figure script").first.text_content())["data"]
+    assert front["x"] == [5.0, 10.0]
+    assert [(trace["name"], trace["x"]) for trace in points] == [("misses the SLO", [2.5]), ("meets the SLO", [10, 5])]
     assert page.locator("td").last.inner_text() == page.locator("pre").first.inner_text() == MARKUP
-    page.evaluate("Plotly.Fx.hover(document.querySelector('.chart'), [{curveNumber: 1, pointNumber: 0}])")
+    page.evaluate("Plotly.Fx.hover(document.querySelector('.chart'), [{curveNumber: 2, pointNumber: 1}])")
     assert NAMES[0] in page.text_content(".hovertext")
     assert page.locator("img, svg a").count() == 0

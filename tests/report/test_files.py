@@ -14,7 +14,6 @@ from dryserve.metrics.meter import Timeline
 from dryserve.metrics.results import WIDTH
 from dryserve.report import perfetto
 from dryserve.report.files import write_result
-from dryserve.report.html import write_search_report
 from dryserve.report.page import render
 from dryserve.report.run_page import run_page
 
@@ -76,10 +75,17 @@ def test_no_file_is_replaced_unless_all_can_be(simulate, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["report.html", "requests.csv"]
 
 
-def test_a_search_with_nothing_simulated_says_so(tmp_path):
-    candidate = {"settings": {}, "serve": "", "gpus": 1, "cost_per_hour": None, "meets_slo": False, "summary": None}
-    write_search_report({"best": None, "candidates": [candidate]}, tmp_path / "report.html")
-    assert "No candidate meets the SLO." in (tmp_path / "report.html").read_text()
+@pytest.mark.parametrize(
+    ("slo", "keys", "verdict"),
+    [
+        ({"ttft_ms": 1}, {}, "No candidate meets the SLO. Closest: replicas=4."),
+        ({"ttft_ms": 400}, {"serve": "vllm serve Qwen/Qwen3-32B", "gpu": "l4"}, "No candidate meets the SLO.<"),
+        (None, {}, "as there is no SLO"),
+    ],
+)
+def test_a_search_that_meets_no_slo_says_so(search, tmp_path, slo, keys, verdict):
+    search(slo, **keys)
+    assert verdict in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("flags", [[], ["-pp", "2"]])

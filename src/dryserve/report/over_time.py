@@ -18,7 +18,8 @@ from dryserve.report.page import (
 from dryserve.report.series import launches, scheduler_names, step_kind
 
 _MOST_SCHEDULERS = 4
-_MOST_STEPS = 2000
+_MOST_STEPS = 10_000
+_STEPS_AROUND = 2000  # steps out of view are added until there are this many
 _LAUNCHES_IN_VIEW = 20
 _STEP_COLOURS = {"host": PURPLE, "prefill": ORANGE, "mixed": GREEN, "decode": BLUE}
 Series = dict[str, list[float | None]]
@@ -85,7 +86,7 @@ def step_section(timeline: Timeline) -> Section | None:
     start, end = _view([launch for launch in kept if launch[0] == shown[0]])
     names = scheduler_names(timeline.meters)
     bars: dict[str, list[tuple[str, int, int, str]]] = {kind: [] for kind in _STEP_COLOURS}
-    nearest = sorted(kept, key=lambda launch: abs(2 * launch[2] - start - end))
+    nearest = sorted(kept, key=lambda launch: max(start - launch[3], launch[2] - end, 0))
     for meter, host, began, ended, steps, decodes, prefills, tokens in nearest:
         cpu, gpu = f"{names[meter]} CPU", f"{names[meter]} GPU"
         kind, text = step_kind(decodes, prefills), f"{decodes:,} decodes, {prefills:,} prefills of {tokens:,} tokens"
@@ -96,7 +97,7 @@ def step_section(timeline: Timeline) -> Section | None:
                 bars["host"].append((cpu, host + shift, began + shift, ""))
             text = f"{steps:,} steps of {decodes:,} decodes"
         bars[kind].append((gpu, began, ended, text))
-        if len(bars["host"]) >= _MOST_STEPS:
+        if len(bars["host"]) >= (_MOST_STEPS if start <= ended and began <= end else _STEPS_AROUND):
             break
     traces = [_bars(kind, found, start) for kind, found in bars.items() if found]
     lanes = [f"{names[meter]} {part}" for meter in shown for part in ("CPU", "GPU")]

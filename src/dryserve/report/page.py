@@ -27,6 +27,7 @@ class Table(Struct):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     words: Sequence[int] = (0,)  # the columns that are not numbers
+    scrolls: bool = True
 
 
 class Section(Struct):
@@ -78,7 +79,13 @@ def figure(traces: list[Json], x: Json, y: Json, **layout: Any) -> Json:
 
 
 def axis(title: str, **settings: Any) -> Json:
-    return {"title": {"text": title}, "gridcolor": "#edf0f4", "zeroline": False, "automargin": True, **settings}
+    return {
+        "title": {"text": title, "standoff": 8, "font": {"size": 12}},
+        "gridcolor": "#edf0f4",
+        "zeroline": False,
+        "automargin": True,
+        **settings,
+    }
 
 
 def latency_axis(values: Iterable[float | None]) -> Json:
@@ -88,7 +95,8 @@ def latency_axis(values: Iterable[float | None]) -> Json:
     if spread < 30:
         return axis("ms", rangemode="nonnegative", tickformat=",~f", hoverformat=",.1f")
     ticks = [factor * 10.0**power for power in range(-1, 12) for factor in ((1, 3) if spread < 1000 else (1,))]
-    return axis("ms", type="log", tickvals=ticks, tickformat=",~r", hoverformat=",.1f")
+    texts = [f"{tick:,.1f}".removesuffix(".0") for tick in ticks]
+    return axis("ms", type="log", tickvals=ticks, ticktext=texts, hoverformat=",.1f")
 
 
 def label(text: str) -> str:

@@ -101,7 +101,7 @@ def _diagnosis(diagnosis: Json | None) -> Section | None:
         "type": "bar",
         "orientation": "h",
         "x": shares,
-        "y": [label(cause) for cause in causes],
+        "y": ["the GPU's own work" if cause == "gpu" else label(cause) for cause in causes],
         "text": [f"{share:.0%}" for share in shares],
         "textposition": "outside",
         "cliponaxis": False,

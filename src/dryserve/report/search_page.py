@@ -1,5 +1,8 @@
 """The report of a search."""
 
+from collections import Counter
+from math import inf
+
 from dryserve.report.page import (
     BLUE,
     GREEN,
@@ -18,38 +21,52 @@ from dryserve.report.page import (
     number,
     percent,
 )
+from dryserve.report.search import _GOALS, _STATUSES, _value
 
-_MOST_ROWS = 1000
-_MOST_POINTS = 3000
-_FINALISTS = 4
+_MOST_CANDIDATES = 1000
 _LONGEST_SETTING = 200
-_LONGEST_HOVER = 60
+_LONGEST_HOVER = 70
+_PLACES = ("bottom left", "bottom right", "top left", "top right")  # of labels, as finalists lie close together
+_FIGURES = {
+    "mean_ttft_ms": "Mean TTFT, ms",
+    "p90_ttft_ms": "p90 TTFT, ms",
+    "p99_ttft_ms": "p99 TTFT, ms",
+    "mean_tpot_ms": "Mean TPOT, ms",
+    "p90_tpot_ms": "p90 TPOT, ms",
+    "mean_e2e_latency_ms": "Mean end to end, ms",
+    "output_throughput": "Output tokens/s",
+    "goodput": "Goodput, requests/s",
+}
 
 
 def search_page(search: Json) -> Page:
-    best = search["best"]
-    ranked = sorted(search["candidates"], key=lambda one: (one != best, _rank(one)))
-    simulated = [one for one in ranked if one["summary"]]
-    meeting = sum(bool(one["meets_slo"]) for one in ranked)
-    sections = [_front(simulated[:_MOST_POINTS]), _side_by_side(simulated[:_FINALISTS])] if simulated else []
-    sections.append(_candidates(ranked))
-    if search.get("notes"):
+    candidates, best, closest = search["candidates"], search["best"], search["closest"]
+    leaders = search["finalists"] or ([candidates.index(closest)] if closest else [])
+    others = sorted(range(len(candidates)), key=lambda at: (at not in search["pareto"], _rank(candidates[at])))
+    ranked = [candidates[at] for at in dict.fromkeys([*leaders, *others])][:_MOST_CANDIDATES]
+    sections = []
+    if any(one["summary"] for one in ranked):
+        sections.append(_front(ranked, [candidates[at] for at in search["pareto"]], len(leaders)))
+    if leaders:
+        sections.append(_side_by_side(ranked[: len(leaders)], leaders))
+    sections.append(_candidates(ranked, len(candidates)))
+    if search["notes"]:
         sections.append(Section("Notes", search["notes"]))
     if best:
-        verdict, tone = f"Best: {_settings(best)}.", "good" if best["meets_slo"] else ""
-    elif any(one["meets_slo"] is None for one in simulated):
-        verdict, tone = "The scenario has no SLO to choose by.", ""
+        verdict = f"Best: {_settings(best)}. It is {_GOALS[search['goal']]}."
+        verdict += " It misses the SLO." if best["meets_slo"] is False else ""
     else:
-        closest = f" Closest: {_settings(simulated[0])}." if simulated else ""
-        verdict, tone = f"No candidate meets the SLO.{closest}", "bad"
-    counts = f"{len(ranked):,} candidates, {len(simulated):,} simulated to the end, {meeting:,} meeting the SLO"
-    return Page("Search for a deployment", counts, verdict, tone, _tiles(best) if best else [], sections)
+        verdict = f"No candidate {'keeps up' if search['goal'] == 'no-slo' else 'meets the SLO'}."
+        verdict += f" Closest: {_settings(closest)}. {closest['reason']}" if closest else ""
+    tone = {True: "good", False: "bad", None: ""}[best["meets_slo"] if best else False]
+    counts = Counter(one["status"] for one in candidates)
+    searched = ", ".join(f"{counts[status]:,} {words}" for status, words in _STATUSES.items() if counts[status])
+    subtitle = f"dryserve looked at {len(candidates):,} candidates: {searched}"
+    return Page("Search for a deployment", subtitle, verdict, tone, _tiles(best) if best else [], sections)
 
 
-def _rank(one: Json) -> tuple[bool, bool, float, float]:
-    """Those that meet the SLO by cost, then the others by how close they came."""
-    attained = 1 if one["meets_slo"] else (one["summary"] or {}).get("slo_attainment") or 0
-    return not one["meets_slo"], not one["summary"], -attained, one["cost_per_hour"] or one["gpus"] or 0
+def _rank(one: Json) -> tuple[bool, bool, float]:
+    return not one["meets_slo"], not one["summary"], one["cost_per_hour"] or one["gpus"] or inf
 
 
 def _settings(one: Json) -> str:
@@ -57,15 +74,19 @@ def _settings(one: Json) -> str:
 
 
 def _pairs(one: Json, longest: int) -> list[str]:
-    pairs = (f"{key}={value}" for key, value in one["settings"].items())
-    return [pair if len(pair) <= longest else pair[: longest - 1] + "…" for pair in pairs]
+    """Commands tend to differ at their two ends."""
+    pairs = (f"{key}={_value(value)}" for key, value in one["settings"].items())
+    return [pair if len(pair) <= longest else f"{pair[: longest // 2]}…{pair[-longest // 2 :]}" for pair in pairs]
 
 
 def _tiles(best: Json) -> list[tuple[str, str, str]]:
     summary = best["summary"]
+    tiles = [("Cost an hour", _dollars(best), f"GPUs: {best['gpus']:,}")]
+    if summary["slo_attainment"] is not None:
+        worst = f"{percent(summary['worst_hour_attainment'])} in the worst hour"
+        tiles.append(("Within the SLO", percent(summary["slo_attainment"]), worst))
     return [
-        ("Cost an hour", _dollars(best), f"{best['gpus']:,} GPUs, {summary['gpu']}"),
-        ("Within the SLO", percent(summary["slo_attainment"]), f"{number(summary['goodput'])} requests/s"),
+        *tiles,
         latency_tile(summary, "ttft", "TTFT"),
         latency_tile(summary, "tpot", "TPOT"),
         ("Output tokens/s", number(summary["output_throughput"]), interval(summary, "output_throughput")),
@@ -76,99 +97,98 @@ def _dollars(one: Json) -> str:
     return "-" if one["cost_per_hour"] is None else f"${one['cost_per_hour']:,.2f}"
 
 
-def _front(simulated: list[Json]) -> Section:
-    cost = "gpus" if any(one["cost_per_hour"] is None for one in simulated) else "cost_per_hour"
-    text = "No other candidate is both cheaper and faster than one on the line. Points are numbered as in the tables."
-    charts = [
-        _scatter(simulated, cost, "p99_ttft_ms", "p99 TTFT"),
-        _scatter(simulated, cost, "p99_tpot_ms", "p99 TPOT"),
-    ]
+def _front(ranked: list[Json], front: list[Json], leaders: int) -> Section:
+    cost = "gpus" if any(one["cost_per_hour"] is None for one in ranked if one["summary"]) else "cost_per_hour"
+    charts = [_scatter(ranked, cost, key, leaders) for key in ("mean_e2e_latency_ms", "p90_ttft_ms", "p90_tpot_ms")]
+    charts[0].wide = True
+    line = {
+        "name": "Pareto front",
+        "x": [one[cost] for one in front],
+        "y": [one["summary"]["mean_e2e_latency_ms"] for one in front],
+        "mode": "lines",
+        "line": {"shape": "hv", "color": BLUE, "width": 1.5},
+        "hoverinfo": "skip",
+    }
+    if len(front) > 1:
+        charts[0].figure["data"].insert(0, line)
+    text = "Each point is a candidate that was simulated to the end, numbered as in the tables."
     return Section("Cost against latency", [text], charts)
 
 
-def _scatter(simulated: list[Json], cost: str, key: str, name: str) -> Chart:
-    points = [(one[cost], one["summary"][key], at, one) for at, one in enumerate(simulated, 1) if one["summary"][key]]
-    front: list[tuple[float, float]] = []
-    for x, y, _, one in sorted(points):
-        # Refusing requests is no way to be fast.
-        if (one["meets_slo"] or not one["summary"]["rejected"]) and (not front or y < front[-1][1]):
-            front.append((x, y))
-    traces: list[Json] = [
-        {
-            "name": "Pareto front",
-            "x": [x for x, _ in front],
-            "y": [y for _, y in front],
-            "mode": "lines",
-            "line": {"shape": "hv", "color": BLUE, "width": 1.5},
-            "hoverinfo": "skip",
-        }
-    ]
-    for title, meets, colour in (("no SLO", None, BLUE), ("misses the SLO", False, GREY), ("meets it", True, GREEN)):
-        if chosen := [point for point in points if point[3]["meets_slo"] is meets]:
+def _scatter(ranked: list[Json], cost: str, key: str, leaders: int) -> Chart:
+    points = {at: one for at, one in enumerate(ranked, 1) if one["summary"] and one["summary"][key]}
+    traces = []
+    for name, meets, colour in (
+        ("no SLO", None, BLUE),
+        ("misses the SLO", False, GREY),
+        ("meets the SLO", True, GREEN),
+    ):
+        if chosen := {at: one for at, one in reversed(points.items()) if one["meets_slo"] is meets}:
+            hovers = ([f"#{at}", *map(label, _pairs(one, _LONGEST_HOVER))] for at, one in chosen.items())
             traces.append(
                 {
-                    "name": title,
-                    "x": [point[0] for point in chosen],
-                    "y": [point[1] for point in chosen],
-                    "text": [f"#{at}" if at <= _FINALISTS else "" for _, _, at, _ in chosen],
-                    "hovertext": [
-                        "<br>".join([f"#{at}", *map(label, _pairs(one, _LONGEST_HOVER))]) for _, _, at, one in chosen
-                    ],
-                    "mode": "markers+text",
-                    "textposition": "top right",
-                    "marker": {"color": colour, "size": 9, "line": {"color": "#fff", "width": 1}},
+                    "name": name,
+                    "x": [one[cost] for one in chosen.values()],
+                    "y": [one["summary"][key] for one in chosen.values()],
+                    "text": [f"#{at}" if at <= leaders else "" for at in chosen],
+                    "textposition": [_PLACES[(at - 1) % len(_PLACES)] for at in chosen],
+                    "hovertext": ["<br>".join(lines) for lines in hovers],
                     "hoverinfo": "x+y+text",
+                    "mode": "markers+text",
+                    "marker": {
+                        "color": colour,
+                        "size": [16 if at == 1 else 9 for at in chosen],
+                        "symbol": ["star" if at == 1 else "circle" for at in chosen],
+                        "opacity": 1,
+                    },
                 }
             )
     x_axis = axis("GPUs" if cost == "gpus" else "dollars an hour", rangemode="tozero")
-    return Chart(
-        name, "", figure(traces, x_axis, latency_axis(point[1] for point in points), hovermode="closest", height=340)
-    )
+    y_axis = latency_axis(one["summary"][key] for one in points.values())
+    drawn = figure(traces, x_axis, y_axis, hovermode="closest", height=320, showlegend=True)
+    return Chart(_FIGURES[key].removesuffix(", ms"), "", drawn)
 
 
-def _side_by_side(finalists: list[Json]) -> Section:
-    summaries = [one["summary"] for one in finalists]
+def _side_by_side(finalists: list[Json], numbers: list[int]) -> Section:
     keys = dict.fromkeys(key for one in finalists for key in one["settings"])
-    rows = [[key, *(str(one["settings"].get(key, "-")) for one in finalists)] for key in keys]
-    rows.append(["GPUs", *(f"{one['gpus']:,} x {one['summary']['gpu']}" for one in finalists)])
-    rows.append(["Cost an hour", *map(_dollars, finalists)])
-    rows.append(["SLO", *map(_outcome, finalists)])
-    for title, key in (("Within the SLO", "slo_attainment"), ("Cache hits", "cache_hit_rate")):
-        rows.append([title, *(percent(one[key]) for one in summaries)])
-    for title, key in (
-        ("Mean TTFT, ms", "mean_ttft_ms"),
-        ("p99 TTFT, ms", "p99_ttft_ms"),
-        ("Mean TPOT, ms", "mean_tpot_ms"),
-        ("p99 TPOT, ms", "p99_tpot_ms"),
-        ("Output tokens/s", "output_throughput"),
-    ):
-        rows.append([title, *(f"{number(one[key])} ({interval(one, key)})".removesuffix(" ()") for one in summaries)])
-    rows.append(["Bottleneck", *((one.get("diagnosis") or {}).get("bottleneck") or "-" for one in summaries)])
-    rows.append(["Not modelled", *(", ".join(one["unmodelled_flags"]) or "-" for one in summaries)])
-    commands = [
-        (f"#{at}: {title}", one[key])
-        for at, one in enumerate(finalists, 1)
-        for title, key in (("launch", "serve"), ("check with", "benchmark"))
-        if one.get(key)
-    ]
+    rows = [[key, *(_value(one["settings"].get(key)) for one in finalists)] for key in keys]
+    columns = [_facts(one, numbers) for one in finalists]
+    facts = ([title, *(column[title] for column in columns)] for title in columns[0])
+    rows += [row for row in facts if set(row[1:]) != {"-"}]
+    commands = []
+    for at, one in enumerate(finalists, 1):
+        check = f"check it with this. {one['benchmark_note']}" if one["benchmark_note"] else "check it"
+        titles = {"serve": "launch", "prefill_serve": "launch for prefill", "benchmark": check}
+        commands += [(f"#{at}: {title}", one[key]) for key, title in titles.items() if key in one]
     header = ["", *(f"#{at}" for at in range(1, len(finalists) + 1))]
-    return Section("Side by side", table=Table(header, rows, range(len(header))), commands=commands)
+    return Section("Side by side", table=Table(header, rows, range(len(header)), scrolls=False), commands=commands)
 
 
-def _candidates(ranked: list[Json]) -> Section:
-    header = ["#", "settings", "GPUs", "an hour", "p99 TTFT, ms", "p99 TPOT, ms", "tokens/s", "within SLO", "outcome"]
+def _facts(one: Json, numbers: list[int]) -> dict[str, str]:
+    summary = one["summary"]
+    slo = {True: "met", False: "missed", None: "-"}[one["meets_slo"]]
+    alike = [f"#{numbers.index(other) + 1}" for other in one.get("indistinguishable_from", [])]
+    return {
+        "GPUs": f"{one['gpus']:,}",
+        "Cost an hour": _dollars(one),
+        "SLO": slo + (", but not at the top of the error bars" if one["at_risk"] else ""),
+        "Within the SLO": percent(summary["slo_attainment"]),
+        "In the worst hour": percent(summary["worst_hour_attainment"]),
+        **{title: f"{number(summary[key])}\n{interval(summary, key)}".strip() for key, title in _FIGURES.items()},
+        "Cache hits": percent(summary["cache_hit_rate"]),
+        "Bottleneck": (summary.get("diagnosis") or {}).get("bottleneck", "-"),
+        "Cannot be told from": ", ".join(alike) or "-",
+        "Not modelled": ", ".join(summary["unmodelled_flags"]) or "-",
+    }
+
+
+def _candidates(ranked: list[Json], total: int) -> Section:
+    keys = ("p90_ttft_ms", "p90_tpot_ms", "mean_e2e_latency_ms")
+    header = ["#", "settings", "GPUs", "an hour", *(_FIGURES[key] for key in keys), "within SLO", "why not"]
     rows = []
-    for at, one in enumerate(ranked[:_MOST_ROWS], 1):
+    for at, one in enumerate(ranked, 1):
         summary = one["summary"] or {}
-        figures = [number(summary.get(key)) for key in ("p99_ttft_ms", "p99_tpot_ms", "output_throughput")]
-        figures.append(percent(summary.get("slo_attainment")))
-        outcome = one.get("reason") or _outcome(one)
-        rows.append([str(at), _settings(one), str(one["gpus"] or "-"), _dollars(one), *figures, outcome])
-    cut = [f"The first {_MOST_ROWS:,} of {len(ranked):,}. The JSON has them all."] if len(ranked) > _MOST_ROWS else []
+        figures = [*(number(summary.get(key)) for key in keys), percent(summary.get("slo_attainment"))]
+        rows.append([str(at), _settings(one), str(one["gpus"] or "-"), _dollars(one), *figures, one["reason"] or ""])
+    cut = [f"The first {len(ranked):,} of {total:,}. search.json has them all."] if total > len(ranked) else []
     return Section("Candidates", cut, table=Table(header, rows, (1, 8)))
-
-
-def _outcome(one: Json) -> str:
-    if not one["summary"]:
-        return "not simulated"
-    return "-" if one["meets_slo"] is None else "met" if one["meets_slo"] else "missed"
