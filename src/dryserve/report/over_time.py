@@ -43,7 +43,7 @@ def time_section(series: Series, summary: Json) -> Section:
             _chart(series, "Batch", "Summed over replicas", count, [("batch", "running", BLUE)]),
             _chart(series, "KV cache and GPUs", "The mean of all replicas", share, busy),
         ]
-    if summary["cache_hit_rate"] is not None:
+    if summary["cache_hit_rate"]:
         tiers = [("device_hit_rate", "GPU", BLUE), ("host_hit_rate", "host", GREEN)]
         tiers.append(("storage_hit_rate", "storage", PURPLE))
         tiers = [tiers[0], *(tier for tier in tiers[1:] if summary[tier[0]])]
