@@ -89,7 +89,7 @@ def _figures(pools: list[Pool], asked: Demand, transfer_s: float) -> dict[str, A
     peak = min(limits.values())
     return {
         "requests_at_once": decode.at_once * decode.schedulers,
-        "unloaded_ttft_ms": 1000 * (pools[-1].ttft() + transfer_s),
+        "unloaded_ttft_ms": 1000 * (pools[-1].ttft() + transfer_s + (decode.handover() if len(pools) > 1 else 0)),
         "unloaded_tpot_ms": 1000 * decode.tpot(1) if decode.decodes else None,
         "loaded_tpot_ms": 1000 * decode.tpot(_running(pools, asked, peak)) if decode.decodes else None,
         "peak_request_throughput": peak,

@@ -1,6 +1,6 @@
 """One pool of replicas in a steady state, serving copies of the mean request. Times are seconds."""
 
-from math import ceil
+from math import ceil, exp
 
 from dryserve.cost.base import Batch
 from dryserve.deployment.deploy import Deployment
@@ -33,6 +33,7 @@ class Pool:
             self.most_tokens = self.budget + self.slots
             caches, self._overlaps = not settings.disable_radix_cache, not settings.disable_overlap_schedule
             self._mixes = settings.enable_mixed_chunk
+        self._is_vllm = isinstance(settings, VllmSettings)
         self.cost = deployment.cost
         self.stages = deployment.replica.layout.pp
         self.ranks = deployment.replica.layout.schedulers
@@ -59,10 +60,16 @@ class Pool:
         waits = busy + latency + (self.cost.host_time(batch) if self._overlaps else 0)
         return waits / SECOND + self._prefill(1, 0) * (1 + (self.stages - 1) / chunks) / self.stages
 
+    def handover(self) -> float:
+        """What a decode pool adds to the TTFT: it too takes the request in, and vLLM computes the last token again."""
+        return sum(self.cost.intake_time(self.prompt, 0)) / SECOND + (self._decode(1) if self._is_vllm else 0)
+
     def tpot(self, running: float) -> float:
         """Each decode step, and the share of it in which others' prefills run."""
-        stalled = self._decode(running) + (running - 1) * self._stall(running, 1) / self.steps
-        return stalled if self.stages == 1 else min(stalled, self.at_once / self.peak() / self.steps)
+        prefills = (running - 1) / self.steps
+        # No step overtakes a prefill in a pipeline, but where prefills are frequent they share the stages.
+        exposed = (1 + (self.stages - 1) * exp(-prefills / self.stages)) / self.stages
+        return self._decode(running) + prefills * exposed * self._stall(running, 1)
 
     def peak(self) -> float:
         """Requests a second with full batches, which keep every stage busy."""
@@ -85,7 +92,7 @@ class Pool:
         return self._step(self._batch(round(running / self.stages) or 1))
 
     def _stall(self, running: float, together: int) -> float:
-        """What one request's prefill adds to the steps. No step overtakes it in a pipeline."""
+        """What one request's prefill adds to the steps."""
         if not self.prefills:
             return 0
         riders = (round(running / self.stages) or 1) if self._mixes and self.decodes else 0
