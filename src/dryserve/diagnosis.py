@@ -79,7 +79,9 @@ def _avoidable(summary: dict[str, Any], results: Results) -> float:
     """The share of the prompt tokens computed that a perfect cache would have had."""
     tokens = summary["total_input_tokens"]
     cached = (summary["cache_hit_rate"] or 0) * tokens
-    return _share(results.reusable_tokens * _share(summary["completed"], int(results.size)) - cached, tokens - cached)
+    return _share(
+        float(results.reusable_tokens) * _share(summary["completed"], int(results.size)) - cached, tokens - cached
+    )
 
 
 def _stalled(meter: Meter) -> float:

@@ -10,7 +10,7 @@ from dryserve.cost.execution import Execution, Graphs
 from dryserve.cost.roofline import physical_cost
 from dryserve.cost.scales import Scales
 from dryserve.deployment.replica import Replica, setting, whole
-from dryserve.deployment.sglang import largest_decode_graph
+from dryserve.deployment.sglang import PREFILL_GRAPH_STEPS, largest_decode_graph
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
@@ -20,7 +20,6 @@ _LARGEST_GRAPH = 1 << 17
 # Graphs are captured at every so many tokens, up to each limit.
 _VLLM_STEPS = ((1, 2), (2, 4), (4, 8), (8, 256), (16, _LARGEST_GRAPH))
 _SGLANG_DECODE_STEPS = ((1, 2), (2, 4), (4, 16), (8, 256), (16, 512), (32, _LARGEST_GRAPH))
-_SGLANG_PREFILL_STEPS = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, _LARGEST_GRAPH))
 _VLLM_MODES = ("NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 
 
@@ -94,7 +93,7 @@ def _sglang_graphs(replica: Replica, settings: SglangSettings) -> Graphs:
     if not (flags.get("disable_prefill_cuda_graph") or gpu.generation.startswith("cdna")):
         usual = 2048 if replica.model.latent else settings.chunked_prefill_size or 2048
         largest = whole(command, "cuda_graph_max_bs_prefill", min(usual, _LARGEST_GRAPH), _LARGEST_GRAPH)
-        prefill = _listed(flags.get("cuda_graph_bs_prefill") or ()) or _stepped(_SGLANG_PREFILL_STEPS, largest)
+        prefill = _listed(flags.get("cuda_graph_bs_prefill") or ()) or _stepped(PREFILL_GRAPH_STEPS, largest)
     return Graphs(decode, prefill)
 
 

@@ -18,7 +18,7 @@ from dryserve.scenario.releases import rules
 # From so many GiB: the chunk size, and the largest decode graph under 4 ranks and from 4.
 _TIERS = ((0, 2048, 8, 8), (20, 4096, 48, 160), (35, 4096, 32, 160), (60, 8192, 256, 512), (160, 16384, 512, 512))
 # Prefill graphs are captured at every so many tokens, up to each limit.
-_PREFILL_GRAPH_STEPS = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, 1 << 62))
+PREFILL_GRAPH_STEPS = ((4, 32), (16, 256), (32, 512), (64, 1024), (256, 4096), (512, 1 << 62))
 _PAGE_SIZES = {"trtllm_mha": (16, 32, 64, 128), "trtllm_mla": (32, 64), "flashmla": (64,), "dsa": (64,)}
 _EVICTION_OPTIONS = {"slru": ("protected_threshold",), "tlru": ("threshold", "next_prompt_estimate")}
 
@@ -197,7 +197,7 @@ def _graph_mib(replica: Replica, chunk: int) -> float:
         return decode + 1536
     tokens = min(chunk, whole(command, "max_total_tokens", chunk))
     graphs = start = 0
-    for step, end in _PREFILL_GRAPH_STEPS:
+    for step, end in PREFILL_GRAPH_STEPS:
         graphs += max(0, min(tokens, end) - start) // step
         start = end
     return decode + 8 * graphs

@@ -17,7 +17,7 @@ class DataParallel(Engine):
         self._by_load = by_load
         self._turn: i64 = 0
         for number, rank in enumerate(ranks):
-            rank.rank = number
+            rank.take_rank(number)
 
     def listen(self, listener: Listener) -> None:
         for rank in self.ranks:

@@ -120,6 +120,9 @@ class FastEngine(Server):
 
     # What the server calls.
 
+    def take_rank(self, rank: i64) -> None:
+        self.rank = self.meter.rank = rank
+
     def propose(self, now: int) -> Batch:
         self.now = now
         self.batch.clear()

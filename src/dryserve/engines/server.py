@@ -40,6 +40,9 @@ class Server(Engine):
         self.listeners.append(listener)
         self.logs_steps = self.logs_steps or listener.wants_steps
 
+    def take_rank(self, rank: i64) -> None:
+        self.rank = rank
+
     def load(self) -> i64:
         return self.unfinished
 

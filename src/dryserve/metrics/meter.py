@@ -58,6 +58,7 @@ class Meter:
 
     def __init__(self, timeline: Timeline, replica: i64, prefills_only: bool) -> None:
         self.replica = replica
+        self.rank: i64 = 0  # a replica that comes back from a failure has new meters for the same ranks
         self.prefills_only = prefills_only
         self.busy = 0.0
         self.prefill_busy = 0.0  # in steps with a prefill

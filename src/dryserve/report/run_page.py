@@ -120,8 +120,6 @@ def _replicas(results: Results, duration: float, knows_prefixes: bool) -> Sectio
     for meter in results.timeline.meters:
         meters[meter.prefills_only, int(meter.replica)].append(meter)
     replicas = sorted({*meters, *((False, replica) for replica in served)})
-    # The least, as a replica that failed and came back has twice the meters.
-    ranks = {side: min((len(meters[key]) for key in replicas if key[0] == side), default=0) for side in (False, True)}
     table = []
     for prefills_only, replica in replicas[:_MOST_REPLICAS]:
         rows = [] if prefills_only else served.get(replica, [])
@@ -134,7 +132,7 @@ def _replicas(results: Results, duration: float, knows_prefixes: bool) -> Sectio
                 "-" if prefills_only else f"{len(rows):,}",
                 number(ttft / len(rows) / 1e6 if rows else None),
                 percent(cached / prompts if prompts and knows_prefixes else None),
-                *_work(meters[prefills_only, replica], duration * ranks[prefills_only]),
+                *_work(meters[prefills_only, replica], duration),
             ]
         )
     header = ["", "completed", "mean TTFT, ms", "cache hits", "GPU busy", "in prefills", "waits for host", "peak KV"]
@@ -142,7 +140,8 @@ def _replicas(results: Results, duration: float, knows_prefixes: bool) -> Sectio
     return Section("Replicas", cut, table=Table(header, table))
 
 
-def _work(meters: list[Meter], available: float) -> list[str]:
+def _work(meters: list[Meter], duration: float) -> list[str]:
+    available = duration * len({int(one.rank) for one in meters})
     if not meters or not available:
         return ["-"] * 4
     times = zip(*((one.busy, one.prefill_busy, one.exposed_host) for one in meters), strict=True)

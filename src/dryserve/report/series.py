@@ -1,6 +1,5 @@
 """A run over time, and its requests in groups."""
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -74,9 +73,7 @@ def time_series(results: Results, knows_prefixes: bool) -> dict[str, list[float 
 
 
 def _schedulers(meters: list[Meter]) -> int:
-    """A replica that comes back from a failure has new meters, but no more schedulers than the others."""
-    pools = (Counter(one.replica for one in meters if one.prefills_only == side) for side in (False, True))
-    return sum(len(pool) * min(pool.values(), default=0) for pool in pools)
+    return len({(one.prefills_only, int(one.replica), int(one.rank)) for one in meters})
 
 
 def _request_sums(results: Results, width: int, points: int) -> dict[str, list[float]]:
