@@ -141,9 +141,10 @@ def test_a_trace_is_read_once_until_it_changes(tmp_path, monkeypatch):
     assert len(opened) == 2
 
 
-def test_nothing_is_promised_for_a_sample_or_for_requests_that_do_not_fit():
+def test_nothing_is_promised_for_a_sample_or_for_requests_that_may_not_complete():
     sampled = estimate(scenario({"serve": VLLM}, requests=10**8, rate=5, **LENGTHS), sample=True)
     assert sampled["bounds"] is None and sampled["offered_rate"] == pytest.approx(5, rel=0.03)
+    assert estimate(scenario({"serve": VLLM}, requests=50, timeout_s=1, **LENGTHS))["bounds"] is None
     tight = estimate(scenario({"serve": VLLM + " --max-model-len 1024"}, requests=50, **LENGTHS))
     assert tight["bounds"] is None and not tight["longest_fits"] and "only 1,024 fit" in tight["notes"][-1]
     with pytest.raises(InputError, match="does not fit"):

@@ -30,14 +30,14 @@ def least_mean_ttft(pool: Pool) -> float:
     demand, cost = pool.demand, pool.cost
     layers = _least_layers(cost, pool.most_tokens, demand.fresh_tokens, demand.requests)
     work = (layers + demand.fresh_pairs * _pair(cost)) / demand.requests / pool.stages
-    return _MARGIN * (sum(cost.intake_time(pool.prompt, 0)) + work) / SECOND
+    return _MARGIN * (int(sum(cost.intake_time(pool.prompt, 0))) + work) / SECOND
 
 
 def least_step(pool: Pool) -> float:
     """A lone decode at the shortest context, in one stage of a pipeline."""
     batch = Batch(pool.cost.window)
     batch.add(1, int(pool.demand.shortest_input))
-    return _MARGIN * pool.cost.gpu_time(batch)[0] / pool.stages / SECOND
+    return _MARGIN * int(pool.cost.gpu_time(batch)[0]) / pool.stages / SECOND
 
 
 def _least_layers(cost: Cost, most: int, tokens: float, steps: float) -> float:

@@ -39,6 +39,7 @@ class Demand(Struct):
     concurrency: int = 0  # of the closed loops
     closed: bool = False  # whether `concurrency` is the most requests that are ever unfinished
     knows_prefixes: bool = False
+    impatient: bool = False  # whether any client may leave before its answer ends
     sampled: bool = False
 
     def uncached(self) -> "Demand":
@@ -46,8 +47,8 @@ class Demand(Struct):
         return structs.replace(self, common_context=0, openings=0, **fresh)
 
     def add(self, request: Request, openings: set[Run]) -> None:
-        prompt, decodes = request.input_tokens, request.output_tokens - 1
-        reused = min(request.note_sent(), prompt - 1)
+        prompt, decodes = int(request.input_tokens), int(request.output_tokens) - 1
+        reused = min(int(request.note_sent()), prompt - 1)
         context = decodes * prompt + decodes * (decodes + 1) // 2
         self.requests += 1
         self.input_tokens += prompt
@@ -59,6 +60,7 @@ class Demand(Struct):
         self.fresh_context += context - decodes * reused
         self.shortest_input = min(self.shortest_input, prompt)
         self.longest = max(self.longest, prompt + decodes + 1)
+        self.impatient = self.impatient or request.patience_ns > 0
         if reused and request.text.depth:
             root, branch = request.text.lineage()[:2]
             self.common_context += decodes * min(reused, branch.start)

@@ -28,7 +28,7 @@ def estimate(scenario: Scenario, sample: bool = False) -> dict[str, Any]:
     - `min_load`, that time over the span of the arrivals. A finite run can hide a load above 1 in its queue,
       but then ends at least `min_drain_s` after the last request or program has started.
     `bounds` is None where nothing can be promised: for a `sample` of a long generated workload, with another
-    predictor, or where the longest request would be refused or cut short (`longest_fits` is then false).
+    predictor, where clients may leave, or where the longest request would be refused or cut short (`longest_fits`).
     """
     if scenario.workload is None:
         raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
@@ -46,7 +46,7 @@ def estimate(scenario: Scenario, sample: bool = False) -> dict[str, Any]:
         prefill = _side(apart, scenario.prefill.replicas)
         transfer_s = _transfer_s(scenario, apart, main, gpus, pools[0].prompt)
     longest_fits = all(asked.longest <= pool.longest for pool in pools)
-    safe = longest_fits and not asked.sampled and scenario.predictor == "physical"
+    safe = longest_fits and not (asked.sampled or asked.impatient) and scenario.predictor == "physical"
     sides = [main] if apart is None else [main, apart]
     return {
         "estimate": True,

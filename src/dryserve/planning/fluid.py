@@ -110,7 +110,7 @@ class Pool:
             batch = self._batch(riders)
             for _ in range(together):
                 batch.add(size, max(size, self.prompt - self.fresh + self.fresh * (chunk + 1) // priced))
-            batch.prefill_pairs = round(batch.prefill_pairs * pairs)
+            batch.prefill_pairs = round(int(batch.prefill_pairs) * pairs)
             total += max(self._step(batch) - alone, 0)
         return total * chunks / priced / together
 
