@@ -90,6 +90,10 @@ def test_no_simulation_beats_the_bounds(deployment, prompt, answer, spread, shar
     check_bounds(scenario(deployment, requests=requests, **lengths, **prefix, **pace))
 
 
+def test_the_bounds_allow_for_idle_ranks_whose_experts_help():
+    check_bounds(scenario(DEPLOYMENTS["experts"], requests=2, input_tokens=3000, output_tokens=2, concurrency=1))
+
+
 def test_the_bounds_hold_for_agents_and_classes():
     agents = {"agents": {"preset": "chat", "programs": 40, "rate": 20}}
     batch = {"requests": 100, "concurrency": 8, **LENGTHS}

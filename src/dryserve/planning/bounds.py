@@ -27,9 +27,10 @@ def least_busy(pool: Pool) -> float:
 
 
 def least_mean_ttft(pool: Pool) -> float:
+    """Pipeline stages can share one prompt's work, and so can ranks that share experts."""
     demand, cost = pool.demand, pool.cost
     layers = _least_layers(cost, pool.most_tokens, demand.fresh_tokens, demand.requests)
-    work = (layers + demand.fresh_pairs * _pair(cost)) / demand.requests / pool.stages
+    work = (layers + demand.fresh_pairs * _pair(cost)) / demand.requests / pool.stages / pool.ranks
     return _MARGIN * (int(sum(cost.intake_time(pool.prompt, 0))) + work) / SECOND
 
 
