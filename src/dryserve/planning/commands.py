@@ -1,6 +1,7 @@
 """The commands that start a candidate and check it on real GPUs."""
 
 import shlex
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -14,7 +15,12 @@ _MOST_PROMPTS = 10_000  # where the benchmark only imitates the traffic
 
 def launch_command(command: Command) -> str:
     """Safe to paste into a shell. A key is read from a variable named after its flag."""
-    words = shlex.split(command.text)
+    return _requoted(command.text)
+
+
+@lru_cache(maxsize=1024)
+def _requoted(text: str) -> str:
+    words = shlex.split(text)
     variables = [word.partition("=") for word in takewhile(lambda word: "=" in word, words)]
     quoted = [f"{name}={shlex.quote(value)}" for name, _, value in variables]
     for word in words[len(variables) :]:

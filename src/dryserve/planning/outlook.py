@@ -36,6 +36,11 @@ class Outlook:
         self.guess = next((one for one in family if one.scenario and one.scenario.replicas >= replicas), family[-1])
         assert self.guess.scenario is not None
         self.cost = self.guess.cost * max(1.0, replicas / self.guess.scenario.replicas)
+        self._saturated = replicas * _USUAL_LOAD
+
+    def doubts(self, scenario: Scenario) -> bool:
+        """Whether bounds may rule it out. Working them out costs as much as a short run."""
+        return not self.hopeful or self._saturated > _CLEAR_OVERLOAD * scenario.replicas
 
 
 def needed_replicas(figures: Json) -> float:

@@ -104,11 +104,12 @@ class _Search:
         self.ceiling = inf  # the cost of the cheapest so far that meets the SLO
 
     def find_cheapest(self) -> None:
-        """Rounds start narrow, as one good find spares most of the rest."""
-        rounds = 0
-        while points := self._next_points(min(2 ** (rounds // 2), _WIDEST_ROUND)):
+        """Rounds stay narrow while they find cheaper points, as each find spares runs that would pass."""
+        width = 1
+        while points := self._next_points(width):
+            before = self.ceiling
             self._try(points)
-            rounds += 1
+            width = 1 if self.ceiling < before else min(2 * width, _WIDEST_ROUND)
 
     def _next_points(self, most: int) -> list[Point]:
         points: list[Point] = []
@@ -131,7 +132,7 @@ class _Search:
     def _has_hope(self, point: Point) -> bool:
         assert point.scenario is not None
         try:
-            if reason := why_hopeless(point.scenario):
+            if self._family_of[point].outlook.doubts(point.scenario) and (reason := why_hopeless(point.scenario)):
                 point.reject("ruled-out", reason)
         except InputError as error:
             point.reject("cannot-run", str(error))

@@ -77,6 +77,7 @@ class Space:
         self.scenario = first  # stands for all in what is not searched
         self.prices = self._price()
         self._leave_caches_unranked()
+        self._note_what_differs()
 
     def _point(self, choice: dict[str, int], family: list[Point]) -> Point:
         settings = {key: self.axes[key][at] for key, at in choice.items()}
@@ -135,6 +136,15 @@ class Space:
             point.cost = sum(point.gpus.values()) if missing else point.cost_per_hour or 0
         return {name: known.get(name) for name in sorted(used)}
 
+    def _note_what_differs(self) -> None:
+        searched = {fold(key).partition(".")[0] for key in self.axes}
+        if searched & {"workload", "seed", "slo"}:
+            self.notes.append(
+                "The candidates differ in their traffic or SLO, so the best may only have an easier task."
+            )
+        if self.scenario.kv_tokens and searched & {"gpu", "serve"} and "kv_tokens" not in searched:
+            self.notes.append("Every candidate has the pool that kv_tokens gives. Remove it to let each size its own.")
+
     def _leave_caches_unranked(self) -> None:
         if self.scenario.workload is None:
             raise InputError("The scenario has no workload. Give a trace, or describe requests under `workload`.")
@@ -172,7 +182,7 @@ def gpus_by_name(scenario: Scenario) -> dict[str, int]:
 
 
 def _gpus(command: Command) -> int:
-    return (vllm if command.engine == "vllm" else sglang).layout(command).gpus
+    return (vllm.layout if command.engine == "vllm" else sglang.layout)(command).gpus
 
 
 def read_axes(source: Source) -> Axes:

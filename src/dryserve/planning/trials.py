@@ -58,9 +58,9 @@ def _missed(results: Results, at: int, limits: Targets) -> str:
     table = results.table
     if table[at + 1] != COMPLETED:
         return "client's leaving"
-    if table[at + 9] / 1e6 > limits.ttft_ms:
+    if float(table[at + 9]) / 1e6 > limits.ttft_ms:
         return "TTFT"
-    return "end-to-end latency" if table[at + 10] / 1e6 > limits.e2e_ms else "TPOT"
+    return "end-to-end latency" if float(table[at + 10]) / 1e6 > limits.e2e_ms else "TPOT"
 
 
 def allowance(summary: Json) -> Json:

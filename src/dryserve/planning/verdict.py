@@ -132,6 +132,7 @@ def _candidate(point: Point) -> dict[str, Any]:
     candidate = {
         "settings": point.settings,
         "serve": scenario and launch_command(scenario.serve),
+        "engine_version": scenario and scenario.serve.version,
         "gpus": sum(point.gpus.values()) or None,
         "cost_per_hour": point.cost_per_hour,
         "meets_slo": summary["meets_slo"] if summary else None if point.status == "not-simulated" else False,
