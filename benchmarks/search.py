@@ -141,7 +141,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--aisimulate", help="the peer's executable; without it, only dryserve's side is timed")
     parser.add_argument("--spaces", type=int, nargs="*", default=range(len(SPACES)), help="by number, from 0")
-    parser.add_argument("--requests", type=int, default=300, help="in each run of those spaces")
+    parser.add_argument("--requests", type=int, default=1000, help="in each run of those spaces")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         search("plan", OURS, Path(folder))  # caches the bytecode
