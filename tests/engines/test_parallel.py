@@ -88,3 +88,8 @@ def test_the_api_server_takes_in_one_request_at_a_time(tmp_path):
     loaded = load_scenario(scenario(VLLM, tmp_path, [(0, 10, 1), (0, 20, 1)], base_us=1))
     rows = run(loaded, deployment=structs.replace(deploy(loaded), cost=SlowDoor())).requests()
     assert [(row["queue_ms"], row["ttft_ms"]) for row in rows] == [(0, 14), (0, 34)]
+
+
+@pytest.mark.parametrize("serve", [f"{VLLM} -pp 4", f"{VLLM} -pp 4 --no-async-scheduling", f"{SGLANG} --pp-size 4"])
+def test_a_pipeline_makes_no_lone_decode_faster(serve, tmp_path):
+    assert column(scenario(serve, tmp_path, [(0, 100, 10)], base_us=4000), "e2e_ms") == [40]

@@ -19,7 +19,7 @@ DEPLOYMENTS = {
     "replicas": {"serve": VLLM + " -tp 2", "replicas": 2},
     "dp": {"serve": VLLM + " -dp 2"},
     "experts": {"serve": "vllm serve Qwen/Qwen3-30B-A3B -dp 2 --enable-expert-parallel"},
-    "vllm-pp": {"serve": VLLM + " -pp 2 --no-async-scheduling"},
+    "vllm-pp": {"serve": VLLM + " -pp 2"},
     "sglang-pp": {"serve": SGLANG + " --pp-size 2"},
     "prefill-pool": {"serve": SGLANG, "prefill": {"replicas": 1}},
     "small-pool": {"serve": VLLM + " --max-model-len 8192", "kv_tokens": 20000},

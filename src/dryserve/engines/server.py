@@ -113,7 +113,7 @@ class Server(Engine):
         raise NotImplementedError
 
     def earliest_start(self, launched_at: int, duration: i64) -> int:
-        """A step may have to wait for KV that is loaded from the host as it runs."""
+        """A step may have to wait for KV from the host, or in a pipeline for the tokens that its decodes take in."""
         return launched_at
 
     def _outcome(self, request: Request, now: int) -> Outcome:

@@ -45,6 +45,7 @@ class Outcome:
         self.admitted_at = UNKNOWN
         self.first_token_at = UNKNOWN
         self.token_at = UNKNOWN
+        self.stepped_until = 0  # the end of its last step, kept only in a pipeline
         self.ended = False
         self.generated: i64 = 0
         self.sent: i64 = 0  # tokens that have gone out to the client

@@ -85,8 +85,15 @@ class RealEngine(Server):
             self._answer(launch, Price(launched_at - launch.now, 0, 0, 0, end), start, end)
 
     def earliest_start(self, launched_at: int, duration: i64) -> int:
-        links = self.links
-        return launched_at if links is None else links.earliest_start(launched_at, duration // self.pipeline.stages)
+        links, start = self.links, launched_at
+        if links is not None:
+            start = links.earliest_start(launched_at, duration // self.pipeline.stages)
+        rows = self._pending.rows if self._pending is not None and self.pipeline.stages > 1 else []
+        for at in range(0, len(rows), 3):
+            outcome = self._outcomes[rows[at]]
+            if rows[at + 1] == 1 and rows[at + 2] > outcome.request.input_tokens:
+                start = max(start, outcome.stepped_until)
+        return start
 
     def _accept(self, outcome: Outcome) -> None:
         request = outcome.request
@@ -217,6 +224,9 @@ class RealEngine(Server):
         self._read()
 
     def _answer(self, launch: Launch, price: Price, start: int, end: int) -> None:
+        if self.pipeline.stages > 1:
+            for index in launch.rows[::3]:
+                self._outcomes[index].stepped_until = end
         if self.logs_steps:
             rows = launch.rows
             self._log_step(start, end, list(zip(rows[::3], rows[1::3], rows[2::3], strict=True)))

@@ -15,8 +15,20 @@ class PipelinedVllm(VllmEngine):
     def __init__(self, replica: i64, results: Results, cost: Cost, settings: VllmSettings, spans: bool = False) -> None:
         super().__init__(replica, results, cost, settings, spans)
         self._passes: i64 = 0
+        self._stepping: list[VllmSequence] = []
+        self._inputs_at = 0
         self._last_back_by: i64 = 0
         self._deferred: set[VllmSequence] = set()  # passed over, and not admitted since
+
+    def earliest_start(self, launched_at: int, duration: i64) -> int:
+        return max(launched_at, self._inputs_at)
+
+    def commit(self, launched_at: int, start: int, end: int) -> None:
+        for sequence in self._stepping:
+            sequence.stepped_until = end
+        self._stepping.clear()
+        self._inputs_at = 0
+        super().commit(launched_at, start, end)
 
     def _begin_pass(self) -> None:
         super()._begin_pass()
@@ -29,6 +41,10 @@ class PipelinedVllm(VllmEngine):
         return sequence.wanted() if self._passes >= sequence.next_turn else 0
 
     def _commit(self, sequence: VllmSequence) -> None:
+        if self.pipeline.stages > 1:
+            self._stepping.append(sequence)
+            if sequence.chunk == 1 and sequence.computed >= sequence.input_tokens:
+                self._inputs_at = max(self._inputs_at, sequence.stepped_until)
         super()._commit(sequence)
         self._last_back_by = sequence.back_by = self._passes + self.depth
         if not sequence.prefilling:
