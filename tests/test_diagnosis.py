@@ -95,3 +95,8 @@ def test_a_growing_queue_or_one_refusal_misses_the_slo(gap, longest, meets, tmp_
     summary = dryserve.simulate(trace(tmp_path, rows, slo={"ttft_ms": 10_000})).summary
     assert (summary["meets_slo"], summary["queue_grows"]) == (meets, gap < 0.1)
     assert summary["slo_attainment"] > 0.99
+
+
+def test_a_failed_row_of_a_log_is_no_miss(tmp_path):
+    summary = dryserve.simulate(trace(tmp_path, [(0, 10, 1), (1, 10, 0)], slo={"ttft_ms": 50})).summary
+    assert (summary["rejected"], summary["slo_attainment"], summary["meets_slo"]) == (1, 1, True)

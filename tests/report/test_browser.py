@@ -3,8 +3,9 @@ import json
 from pathlib import Path
 
 import dryserve
-from dryserve.report.files import write_result
-from dryserve.report.html import write_search_report
+from dryserve.report.files import write_files, write_result
+from dryserve.report.page import render
+from dryserve.report.search_page import search_page
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 MARKUP = "</script><img src=x onerror=window.ran=1><b>&amp;{{7*7}}"
@@ -60,7 +61,7 @@ def test_a_search_shows_its_front_and_why_others_lost(search, open_page, tmp_pat
     found["best"] = best
     best["settings"]["router"] = NAMES[0]
     best["serve"] = loser["reason"] = MARKUP
-    write_search_report(found, tmp_path / "report.html")
+    write_files({str(tmp_path / "report.html"): render(search_page(found))})
 
     page = open_page(tmp_path / "report.html")
     assert charts_drawn(page) == 3

@@ -40,9 +40,10 @@ def main(search: Search, arguments: Namespace) -> int:
         prepare_folder(arguments.out)
     found = find(search, arguments)
     if arguments.out:
-        from dryserve.report.html import write_search_report
+        from dryserve.report.page import render
+        from dryserve.report.search_page import search_page
 
-        write_files({os.path.join(arguments.out, "search.json"): [to_json(found)]})
-        write_search_report(found, os.path.join(arguments.out, "report.html"))
+        files = {"search.json": [to_json(found)], "report.html": render(search_page(found))}
+        write_files({os.path.join(arguments.out, name): lines for name, lines in files.items()})
     sys.stdout.write(to_json(found) if arguments.json else format_search(found))
     return 0

@@ -5,7 +5,7 @@ from typing import Any
 from mypy_extensions import i64
 
 from dryserve.metrics.distribution import Distribution
-from dryserve.metrics.results import COMPLETED, STATUSES, UNKNOWN, WIDTH, Results
+from dryserve.metrics.results import COMPLETED, NO_TOKENS, STATUSES, UNKNOWN, WIDTH, Results
 from dryserve.units import MS, NS, SECOND
 
 
@@ -55,7 +55,7 @@ class _Totals:
                 continue
             targets = targets_by_class[table[at + 13]]
             self.requests += 1
-            self.judged += 0 if targets is None else 1
+            self.judged += 0 if targets is None or table[at + 1] == NO_TOKENS else 1
             self.statuses[table[at + 1]] += 1
             self.preemptions += table[at + 7]
             if table[at + 1] != COMPLETED:

@@ -4,9 +4,10 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from dryserve.metrics.results import CANCELLED, COMPLETED, TIMED_OUT, WIDTH, Results
+from dryserve.metrics.results import CANCELLED, COMPLETED, NO_TOKENS, TIMED_OUT, WIDTH, Results
 from dryserve.metrics.summary import Targets
 
+NOT_REFUSED: Final = (COMPLETED, CANCELLED, TIMED_OUT, NO_TOKENS)  # the last is a failed row of a log
 _MINUTE_NS: Final = 60_000_000_000
 _FEWEST_REQUESTS: Final = 100  # a quieter hour is pooled with what follows
 _PARTS: Final = 5
@@ -18,7 +19,7 @@ def refusals(results: Results) -> int:
     count = 0
     for at in range(1, len(results.table), WIDTH):
         status = results.table[at]
-        if status != COMPLETED and status != CANCELLED and status != TIMED_OUT:
+        if status not in NOT_REFUSED:
             count += 1
     return count
 
@@ -29,7 +30,7 @@ def worst_hour(results: Results, targets: Targets, group: i64) -> float | None:
     sent: dict[int, int] = {}
     good: dict[int, int] = {}
     for at in range(0, len(table), WIDTH):
-        if table[at + 13] == group:
+        if table[at + 13] == group and table[at + 1] != NO_TOKENS:
             minute = int(table[at + 3] // _MINUTE_NS)
             sent[minute] = sent.get(minute, 0) + 1
             if targets.met_by(results, at):

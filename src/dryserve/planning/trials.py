@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from dryserve.errors import InputError
-from dryserve.metrics.results import CANCELLED, COMPLETED, STATUSES, TIMED_OUT, WIDTH, Results
+from dryserve.metrics.results import COMPLETED, NO_TOKENS, STATUSES, WIDTH, Results
 from dryserve.metrics.summary import Targets
+from dryserve.metrics.verdict import NOT_REFUSED
 from dryserve.planning.space import Point
 from dryserve.planning.workers import Workers
 from dryserve.scenario.load import Source
@@ -16,7 +17,7 @@ from dryserve.simulation import run
 
 Json = dict[str, Any]
 
-_LEFT = (STATUSES[CANCELLED], STATUSES[TIMED_OUT])
+_NOT_REFUSED = [STATUSES[status] for status in NOT_REFUSED]
 _ONE_WINDOW_S = 3540
 _LIMITS = {"ttft_ms": ("ttft", "TTFT"), "tpot_ms": ("tpot", "TPOT"), "e2e_ms": ("e2e_latency", "end-to-end latency")}
 
@@ -39,10 +40,10 @@ class _Referee:
         reached = results.size / sum(self._requests)
         for at in range(self._seen, len(table), WIDTH):
             status, group = table[at + 1], table[at + 13]
-            if status not in (COMPLETED, CANCELLED, TIMED_OUT):
+            if status not in NOT_REFUSED:
                 raise Hopeless(f"It refuses requests ({STATUSES[status]}).", 0.0)
             limits = targets[group]
-            if limits is None or limits.met_by(results, at):
+            if limits is None or status == NO_TOKENS or limits.met_by(results, at):
                 continue
             self._misses[group] += 1
             if self._misses[group] > self._windows * (1 - limits.attainment) * self._requests[group] + 1e-6:
@@ -96,7 +97,7 @@ def simulate_points(points: Sequence[Point], workers: Workers, allowed: Json | N
 
 
 def refused(summary: Json) -> dict[str, int]:
-    return {reason: count for reason, count in summary["rejected_by_reason"].items() if reason not in _LEFT}
+    return {reason: count for reason, count in summary["rejected_by_reason"].items() if reason not in _NOT_REFUSED}
 
 
 def why_missed(summary: Json, scenario: Scenario) -> str | None:

@@ -3,17 +3,17 @@
 from collections import Counter
 from typing import Any
 
-from dryserve.report.terminal import _line, _number, _pool, _trust
+from dryserve.report.terminal import figure, labelled, pool_size, trust_lines
 
 Json = dict[str, Any]
 
 _MOST_ROWS = 12
-_GOALS = {
+GOALS = {
     "cost": "the cheapest that meets the SLO",
     "goodput": "the highest goodput on the GPUs that you own",
     "no-slo": "the cheapest that keeps up, as there is no SLO",
 }
-_STATUSES = {
+STATUS_WORDS = {
     "simulated": "simulated to the end",
     "stopped-early": "stopped early",
     "ruled-out": "ruled out without a run",
@@ -31,26 +31,26 @@ def format_search(search: Json) -> str:
         sections.append(_finalist("Closest", closest, []))
     if len(front := [candidates[number] for number in search["pareto"]]) > 1:
         sections.append(["Pareto front of cost against mean end-to-end latency", *_table(front)])
-    sections += [_others(search), [_line("Note", note) for note in search["notes"]]]
+    sections += [_others(search), [labelled("Note", note) for note in search["notes"]]]
     return _printable(sections)
 
 
 def format_capacity(found: Json) -> str:
     best, missed = found["best"], found["first_miss"]
-    lines = [_line("Capacity", _load(best) if best else "none: the SLO is missed even at the lightest load tried")]
+    lines = [labelled("Capacity", _load(best) if best else "none: the SLO is missed even at the lightest load tried")]
     if missed:
-        lines += [_line("Missed at", _load(missed)), _line("", missed["reason"])]
+        lines += [labelled("Missed at", _load(missed)), labelled("", missed["reason"])]
     sections = [lines]
     if best:
         summary = best["summary"]
         sections.append(
-            [_line("Serving", _serving(summary)), _line("At that load", _figures(summary)), *_trust(summary)]
+            [labelled("Serving", _serving(summary)), labelled("At that load", _figures(summary)), *trust_lines(summary)]
         )
-    return _printable([*sections, [_line("Note", note) for note in found["notes"]]])
+    return _printable([*sections, [labelled("Note", note) for note in found["notes"]]])
 
 
 def _load(trial: Json) -> str:
-    return f"{_number(trial['rate'])} requests/s, {trial['scale']:.3g} times the scenario's load ({_settings(trial)})"
+    return f"{figure(trial['rate'])} requests/s, {trial['scale']:.3g} times the scenario's load ({_settings(trial)})"
 
 
 def _printable(sections: list[list[str]]) -> str:
@@ -61,51 +61,53 @@ def _printable(sections: list[list[str]]) -> str:
 
 def _verdict(search: Json) -> list[str]:
     counts = Counter(one["status"] for one in search["candidates"])
-    searched = ", ".join(f"{counts[status]:,} {words}" for status, words in _STATUSES.items() if counts[status])
+    searched = ", ".join(f"{counts[status]:,} {words}" for status, words in STATUS_WORDS.items() if counts[status])
     if best := search["best"]:
-        lines = [_line("Best", _settings(best)), _line("", f"{_price(best)}: {_GOALS[search['goal']]}")]
+        lines = [labelled("Best", _settings(best)), labelled("", f"{_price(best)}: {GOALS[search['goal']]}")]
     else:
-        lines = [_line("Best", "none: no candidate " + ("keeps up" if search["goal"] == "no-slo" else "meets the SLO"))]
-    return [*lines, _line("Searched", f"{len(search['candidates']):,} candidates: {searched}")]
+        lines = [
+            labelled("Best", "none: no candidate " + ("keeps up" if search["goal"] == "no-slo" else "meets the SLO"))
+        ]
+    return [*lines, labelled("Searched", f"{len(search['candidates']):,} candidates: {searched}")]
 
 
 def _finalist(title: str, one: Json, finalists: list[int]) -> list[str]:
     summary = one["summary"]
     lines = [
-        _line(title, _settings(one)),
-        _line("Serving", f"{_serving(summary)}, {_price(one)}"),
-        _line("Result", _figures(summary)),
-        *([_line("Why it misses", one["reason"])] if one["meets_slo"] is False else []),
-        *_trust(summary)[:1],
+        labelled(title, _settings(one)),
+        labelled("Serving", f"{_serving(summary)}, {_price(one)}"),
+        labelled("Result", _figures(summary)),
+        *([labelled("Why it misses", one["reason"])] if one["meets_slo"] is False else []),
+        *trust_lines(summary)[:1],
     ]
     if one["at_risk"]:
-        lines.append(_line("At risk", "it misses the SLO if real latencies lie at the top of those ranges"))
+        lines.append(labelled("At risk", "it misses the SLO if real latencies lie at the top of those ranges"))
     if alike := [f"finalist {finalists.index(number) + 1}" for number in one.get("indistinguishable_from", [])]:
         lines.append(
-            _line("Too close", f"cannot be told apart from {' or '.join(alike)}: the error bars cover the gap")
+            labelled("Too close", f"cannot be told apart from {' or '.join(alike)}: the error bars cover the gap")
         )
     if flags := summary["unmodelled_flags"]:
-        lines.append(_line("Not modelled", ", ".join(flags)))
-    lines.append(_line("Launch", one["serve"]))
+        lines.append(labelled("Not modelled", ", ".join(flags)))
+    lines.append(labelled("Launch", one["serve"]))
     if "prefill_serve" in one:
-        lines.append(_line("Prefill", one["prefill_serve"]))
-    lines.append(_line("Check with", one["benchmark"]))
-    return lines + ([_line("", one["benchmark_note"])] if one["benchmark_note"] else [])
+        lines.append(labelled("Prefill", one["prefill_serve"]))
+    lines.append(labelled("Check with", one["benchmark"]))
+    return lines + ([labelled("", one["benchmark_note"])] if one["benchmark_note"] else [])
 
 
 def _serving(summary: Json) -> str:
-    prefill = f" and {_pool(summary['prefill'])} for prefill" if summary["prefill"] else ""
-    return f"{summary['engine']} {summary['engine_version']}, {_pool(summary)} (replicas x GPUs){prefill}"
+    prefill = f" and {pool_size(summary['prefill'])} for prefill" if summary["prefill"] else ""
+    return f"{summary['engine']} {summary['engine_version']}, {pool_size(summary)} (replicas x GPUs){prefill}"
 
 
 def _figures(summary: Json) -> str:
-    text = f"p90 TTFT {_number(summary['p90_ttft_ms'])} ms, p90 TPOT {_number(summary['p90_tpot_ms'])} ms"
+    text = f"p90 TTFT {figure(summary['p90_ttft_ms'])} ms, p90 TPOT {figure(summary['p90_tpot_ms'])} ms"
     if summary["slo_attainment"] is None:
         return text
     attained = (
         f"{summary['slo_attainment']:.1%} within the SLO ({summary['worst_hour_attainment']:.1%} in the worst hour)"
     )
-    return f"{text}, {attained}, goodput {_number(summary['goodput'])}/s"
+    return f"{text}, {attained}, goodput {figure(summary['goodput'])}/s"
 
 
 def _others(search: Json) -> list[str]:
@@ -127,7 +129,7 @@ def _table(candidates: list[Json], reasons: bool = False) -> list[str]:
     for one in candidates:
         figures = [(one["summary"] or {}).get(f"{key}_ms") for key in ("p90_ttft", "p90_tpot", "mean_e2e_latency")]
         cost = "-" if one["cost_per_hour"] is None else f"{one['cost_per_hour']:,.2f}"
-        cells = "".join(f"{_number(value):>10}" for value in figures)
+        cells = "".join(f"{figure(value):>10}" for value in figures)
         lines.append(f"{cost:>8}{one['gpus'] or '-':>6}{cells}  {_settings(one)}")
         if reasons:
             lines.append(f"{'':>46}  {one['reason']}")
@@ -135,10 +137,12 @@ def _table(candidates: list[Json], reasons: bool = False) -> list[str]:
 
 
 def _settings(one: Json) -> str:
-    return ", ".join(f"{key}={_value(value)}" for key, value in one["settings"].items()) or "the scenario as it is"
+    return (
+        ", ".join(f"{key}={setting_text(value)}" for key, value in one["settings"].items()) or "the scenario as it is"
+    )
 
 
-def _value(value: Any) -> str:
+def setting_text(value: Any) -> str:
     return "default" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 

@@ -21,7 +21,7 @@ from dryserve.report.page import (
     number,
     percent,
 )
-from dryserve.report.search import _GOALS, _STATUSES, _value
+from dryserve.report.search import GOALS, STATUS_WORDS, setting_text
 
 _MOST_CANDIDATES = 1000
 _LONGEST_SETTING = 200
@@ -53,14 +53,14 @@ def search_page(search: Json) -> Page:
     if search["notes"]:
         sections.append(Section("Notes", search["notes"]))
     if best:
-        verdict = f"Best: {_settings(best)}. It is {_GOALS[search['goal']]}."
+        verdict = f"Best: {_settings(best)}. It is {GOALS[search['goal']]}."
         verdict += " It misses the SLO." if best["meets_slo"] is False else ""
     else:
         verdict = f"No candidate {'keeps up' if search['goal'] == 'no-slo' else 'meets the SLO'}."
         verdict += f" Closest: {_settings(closest)}. {closest['reason']}" if closest else ""
     tone = {True: "good", False: "bad", None: ""}[best["meets_slo"] if best else False]
     counts = Counter(one["status"] for one in candidates)
-    searched = ", ".join(f"{counts[status]:,} {words}" for status, words in _STATUSES.items() if counts[status])
+    searched = ", ".join(f"{counts[status]:,} {words}" for status, words in STATUS_WORDS.items() if counts[status])
     subtitle = f"dryserve looked at {len(candidates):,} candidates: {searched}"
     return Page("Search for a deployment", subtitle, verdict, tone, _tiles(best) if best else [], sections)
 
@@ -75,7 +75,7 @@ def _settings(one: Json) -> str:
 
 def _pairs(one: Json, longest: int) -> list[str]:
     """Commands tend to differ at their two ends."""
-    pairs = (f"{key}={_value(value)}" for key, value in one["settings"].items())
+    pairs = (f"{key}={setting_text(value)}" for key, value in one["settings"].items())
     return [pair if len(pair) <= longest else f"{pair[: longest // 2]}…{pair[-longest // 2 :]}" for pair in pairs]
 
 
@@ -151,7 +151,7 @@ def _scatter(ranked: list[Json], cost: str, key: str, leaders: int) -> Chart:
 
 def _side_by_side(finalists: list[Json], numbers: list[int]) -> Section:
     keys = dict.fromkeys(key for one in finalists for key in one["settings"])
-    rows = [[key, *(_value(one["settings"].get(key)) for one in finalists)] for key in keys]
+    rows = [[key, *(setting_text(one["settings"].get(key)) for one in finalists)] for key in keys]
     columns = [_facts(one, numbers) for one in finalists]
     facts = ([title, *(column[title] for column in columns)] for title in columns[0])
     rows += [row for row in facts if set(row[1:]) != {"-"}]

@@ -23,11 +23,11 @@ _REASONS = {
 
 def format_summary(summary: dict[str, Any]) -> str:
     sections = [
-        _setup(summary),
+        setup_lines(summary),
         _traffic(summary),
         _latencies(summary),
         _classes(summary),
-        _trust(summary),
+        trust_lines(summary),
         _caveats(summary),
     ]
     text = "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -35,25 +35,25 @@ def format_summary(summary: dict[str, Any]) -> str:
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text) + "\n"
 
 
-def _setup(summary: dict[str, Any]) -> list[str]:
+def setup_lines(summary: dict[str, Any]) -> list[str]:
     model, node, prefill = summary["model"], summary["node"], summary["prefill"]
     engine = f"{ENGINE_TITLES[summary['engine']]} {summary['engine_version']}"
     return [
-        _line("Model", f"{model['name']}, {model['precision']}, {model['weights_gb']:,.1f} GB of weights"),
-        _line("Serving", f"{engine}, {_pool(summary)} (replicas x GPUs)"),
-        *([_line("Prefill", f"{_pool(prefill)}, apart from those that decode")] if prefill else []),
-        _line("Node", f"{node['gpus']} GPUs on {node['link']}, {node['nics']} x {node['nic_gbps']:g}G NICs"),
-        _line("KV pool", f"{summary['kv_tokens']:,} tokens a replica, {model['kv_precision']}"),
+        labelled("Model", f"{model['name']}, {model['precision']}, {model['weights_gb']:,.1f} GB of weights"),
+        labelled("Serving", f"{engine}, {pool_size(summary)} (replicas x GPUs)"),
+        *([labelled("Prefill", f"{pool_size(prefill)}, apart from those that decode")] if prefill else []),
+        labelled("Node", f"{node['gpus']} GPUs on {node['link']}, {node['nics']} x {node['nic_gbps']:g}G NICs"),
+        labelled("KV pool", f"{summary['kv_tokens']:,} tokens a replica, {model['kv_precision']}"),
     ]
 
 
-def _pool(side: dict[str, Any]) -> str:
+def pool_size(side: dict[str, Any]) -> str:
     return f"{side['replicas']:,} x {side['gpus_per_replica']} {side['gpu']}"
 
 
 def _classes(summary: dict[str, Any]) -> list[str]:
     lines = [
-        _line(
+        labelled(
             "Class", "".join(f"{title:>11}" for title in ("completed", "rejected", "p99 TTFT", "p99 TPOT", "SLO met"))
         )
     ]
@@ -62,33 +62,33 @@ def _classes(summary: dict[str, Any]) -> list[str]:
         cells = [
             f"{one['completed']:,}",
             f"{one['rejected']:,}",
-            _number(one["p99_ttft_ms"]),
-            _number(one["p99_tpot_ms"]),
+            figure(one["p99_ttft_ms"]),
+            figure(one["p99_tpot_ms"]),
         ]
-        lines.append(_line(name[:13].replace("\n", " "), "".join(f"{cell:>11}" for cell in [*cells, met])))
+        lines.append(labelled(name[:13].replace("\n", " "), "".join(f"{cell:>11}" for cell in [*cells, met])))
     return lines if summary["classes"] else []
 
 
 def _traffic(summary: dict[str, Any]) -> list[str]:
-    lines = [_line("Requests", f"{summary['completed']:,} completed in {_duration(summary['duration'])}")]
+    lines = [labelled("Requests", f"{summary['completed']:,} completed in {_duration(summary['duration'])}")]
     lines += [
-        _line("Rejected", f"{count:,} {_REASONS[reason]}") for reason, count in summary["rejected_by_reason"].items()
+        labelled("Rejected", f"{count:,} {_REASONS[reason]}") for reason, count in summary["rejected_by_reason"].items()
     ]
     if not summary["completed"]:
         return lines
-    rates = [_number(summary[f"{kind}_throughput"]) for kind in ("request", "input", "output")]
-    lines.append(_line("Throughput", "{} requests/s, {} input and {} output tokens/s".format(*rates)))
+    rates = [figure(summary[f"{kind}_throughput"]) for kind in ("request", "input", "output")]
+    lines.append(labelled("Throughput", "{} requests/s, {} input and {} output tokens/s".format(*rates)))
     hit_rate = summary["cache_hit_rate"]
     hits = "unknown (the trace says nothing of prefixes)" if hit_rate is None else f"{hit_rate:.1%} of prompt tokens"
     if summary["host_hit_rate"] or summary["storage_hit_rate"]:
         tiers = (summary[f"{tier}_hit_rate"] for tier in ("device", "host", "storage"))
         hits += " ({:.1%} on the GPU, {:.1%} from the host, {:.1%} from storage)".format(*tiers)
-    lines.append(_line("Cache hits", hits))
-    lines.append(_line("Preemptions", f"{summary['preemptions']:,}"))
+    lines.append(labelled("Cache hits", hits))
+    lines.append(labelled("Preemptions", f"{summary['preemptions']:,}"))
     if summary["retries"]:
-        lines.append(_line("Retries", f"{summary['retries']:,} after replicas failed"))
+        lines.append(labelled("Retries", f"{summary['retries']:,} after replicas failed"))
     if summary["slo_attainment"] is not None:
-        goodput = _number(summary["goodput"])
+        goodput = figure(summary["goodput"])
         attained = (
             f"{summary['slo_attainment']:.1%} of requests ({summary['worst_hour_attainment']:.1%} in the worst hour)"
         )
@@ -99,43 +99,46 @@ def _traffic(summary: dict[str, Any]) -> list[str]:
             if summary["queue_grows"]
             else "missed"
         )
-        lines.append(_line("SLO", f"{verdict}: {attained}, {goodput} a second"))
+        lines.append(labelled("SLO", f"{verdict}: {attained}, {goodput} a second"))
     return lines
 
 
 def _latencies(summary: dict[str, Any]) -> list[str]:
     if not summary["completed"]:
         return []
-    lines = [_line("Latency, ms", "".join(f"{column:>11}" for column in _COLUMNS))]
+    lines = [labelled("Latency, ms", "".join(f"{column:>11}" for column in _COLUMNS))]
     for key, label in (_LATENCIES | ({"task": "Whole task"} if summary["completed_tasks"] else {})).items():
-        lines.append(_line(label, "".join(f"{_number(summary[f'{column}_{key}_ms']):>11}" for column in _COLUMNS)))
+        lines.append(labelled(label, "".join(f"{figure(summary[f'{column}_{key}_ms']):>11}" for column in _COLUMNS)))
     return lines
 
 
-def _trust(summary: dict[str, Any]) -> list[str]:
+def trust_lines(summary: dict[str, Any]) -> list[str]:
     bars = summary["error_bars"] or {}
     ranges = [
-        f"{label} {_number(bars[key][0])} to {_number(bars[key][1])}{unit}"
+        f"{label} {figure(bars[key][0])} to {figure(bars[key][1])}{unit}"
         for key, (label, unit) in _INTERVALS.items()
         if bars.get(key)
     ]
     if not ranges:
         return []
-    return [_line(f"{bars['level']:.0%} likely", ", ".join(ranges)), *(_line("", reason) for reason in bars["reasons"])]
+    return [
+        labelled(f"{bars['level']:.0%} likely", ", ".join(ranges)),
+        *(labelled("", reason) for reason in bars["reasons"]),
+    ]
 
 
 def _caveats(summary: dict[str, Any]) -> list[str]:
     flags = summary["unmodelled_flags"]
-    lines = [_line("Diagnosis", summary["diagnosis"]["explanation"])] if summary["diagnosis"] else []
-    lines += [_line("Not modelled", ", ".join(flags))] if flags else []
-    return lines + [_line("Note", note) for note in summary["notes"]]
+    lines = [labelled("Diagnosis", summary["diagnosis"]["explanation"])] if summary["diagnosis"] else []
+    lines += [labelled("Not modelled", ", ".join(flags))] if flags else []
+    return lines + [labelled("Note", note) for note in summary["notes"]]
 
 
-def _line(label: str, text: str) -> str:
+def labelled(label: str, text: str) -> str:
     return f"{label:<14}{text}"
 
 
-def _number(value: float | None) -> str:
+def figure(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
@@ -145,4 +148,4 @@ def _duration(seconds: float) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:,.1f} {unit}"
-    return f"{_number(seconds)} s"
+    return f"{figure(seconds)} s"
