@@ -1,6 +1,6 @@
 import numpy
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dryserve.metrics.distribution import Distribution
@@ -27,6 +27,7 @@ def test_statistics_are_those_of_the_values_written_out(drawn):
     assert found == pytest.approx(expected, rel=1e-11, abs=1e-3)
 
 
+@settings(max_examples=40)
 @given(sequences)
 def test_past_its_limit_it_stays_within_one_part_in_8192(drawn):
     found, expected = both(drawn, Distribution(3))

@@ -1,6 +1,6 @@
 """Statistics of very many integers, kept as arithmetic sequences."""
 
-from math import frexp, ldexp, sqrt
+from math import sqrt
 from typing import Final
 
 from librt.vecs import append, vec
@@ -20,7 +20,7 @@ class Distribution:
         self.count: i64 = 0
         self._sequences = vec[i64]()
         self._room = exact_sequences * _FIELDS
-        self._fold_at = self._room
+        self._buckets: _Buckets | None = None
 
     def add(self, first: i64, slope: i64 = 0, terms: i64 = 1, copies: i64 = 1) -> None:
         """Add `copies` of each of first, first + slope, ..., which has `terms` terms."""
@@ -30,20 +30,22 @@ class Distribution:
             self._sequences[last + 3] += copies
             return
         self._sequences = append(append(append(append(self._sequences, first), slope), terms), copies)
-        if len(self._sequences) > self._fold_at:
-            self._sequences = _fold(self._sequences)
-            self._fold_at = len(self._sequences) + self._room
+        if len(self._sequences) > self._room:
+            self._buckets = self._buckets or _Buckets()
+            self._buckets.add(self._sequences)
+            self._sequences = vec[i64]()
 
     def statistics(self, unit: float) -> dict[str, float | None]:
         """The STATISTICS in the given unit, as NumPy defines them; None without any value."""
         if self.count == 0:
             return dict.fromkeys(STATISTICS)
-        mean, deviation = _moments(self._sequences, self.count)
+        sequences = self._sequences if self._buckets is None else self._buckets.beside(self._sequences)
+        mean, deviation = _moments(sequences, self.count)
         found = {"mean": mean, "std": deviation}
         last = self.count - 1
         ranks = sorted({min(last * percent // 100 + up, last) for _, percent in PERCENTILES for up in (0, 1)})
         values: dict[int, int] = {}
-        _select(self._sequences, 0, [int(rank) for rank in ranks], values)
+        _select(sequences, 0, [int(rank) for rank in ranks], values)
         for name, percent in PERCENTILES:
             rank, part = divmod(int(last) * percent, 100)
             found[name] = values[rank] + (values[min(rank + 1, int(last))] - values[rank]) * part / 100
@@ -113,22 +115,37 @@ def _side(sequences: vec[i64], bound: i64, above: bool) -> vec[i64]:
     return kept
 
 
-def _fold(sequences: vec[i64]) -> vec[i64]:
-    counts: dict[int, int] = {}
-    totals: dict[int, float] = {}
-    for at in range(0, len(sequences), _FIELDS):
-        slope = sequences[at + 1]
-        done: i64 = 0
-        while done < sequences[at + 2]:
-            first = sequences[at] + slope * done
-            shift: i64 = max(frexp(float(first))[1] - _BUCKET_BITS, 0)
-            end = (first >> shift) + 1 << shift
-            terms = _terms_below(sequences, at, end) - done
-            weight = terms * sequences[at + 3]
-            counts[end] = counts.get(end, 0) + weight
-            totals[end] = totals.get(end, 0.0) + float(weight) * (float(first) + ldexp(float(slope * (terms - 1)), -1))
-            done += terms
-    folded = vec[i64]()
-    for bucket, count in counts.items():
-        folded = append(append(append(append(folded, round(totals[bucket] / count)), 0), 1), count)
-    return folded
+class _Buckets:
+    """Values that agree in their first _BUCKET_BITS bits."""
+
+    def __init__(self) -> None:
+        size = (66 - _BUCKET_BITS) << (_BUCKET_BITS - 1)
+        self._counts = vec[i64]([0] * size)
+        self._totals = vec[float]([0.0] * size)
+        self._used = vec[i64]()
+
+    def add(self, sequences: vec[i64]) -> None:
+        for at in range(0, len(sequences), _FIELDS):
+            slope = sequences[at + 1]
+            done: i64 = 0
+            shift: i64 = 0
+            while done < sequences[at + 2]:
+                first = sequences[at] + slope * done
+                while first >> shift >> _BUCKET_BITS:
+                    shift += 1
+                terms = _terms_below(sequences, at, ((first >> shift) + 1) << shift) - done
+                weight = terms * sequences[at + 3]
+                bucket = (shift << (_BUCKET_BITS - 1)) + (first >> shift)
+                if self._counts[bucket] == 0:
+                    self._used = append(self._used, bucket)
+                self._counts[bucket] += weight
+                self._totals[bucket] += float(weight) * (float(first) + float(slope * (terms - 1)) / 2)
+                done += terms
+
+    def beside(self, sequences: vec[i64]) -> vec[i64]:
+        """A copy of the sequences, and each bucket as copies of its mean."""
+        joined = sequences[:]
+        for bucket in self._used:
+            count = self._counts[bucket]
+            joined = append(append(append(append(joined, round(self._totals[bucket] / float(count))), 0), 1), count)
+        return joined
