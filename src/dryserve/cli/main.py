@@ -12,6 +12,7 @@ _GROUPS = {
     "simulate": {
         "run": "simulate a deployment under a workload",
         "verify": "compare the fast scheduler with the real one, step by step",
+        "net": "run a GOAL file or a connection matrix on a fabric",
         "engines": "install or list the real vLLM and SGLang schedulers",
     },
     "decide": {

@@ -2,9 +2,12 @@
 
 from typing import Final
 
+from mypy_extensions import mypyc_attr
+
 NO_EVENT: Final = 1 << 100
 
 
+@mypyc_attr(allow_interpreted_subclasses=True)
 class Network:
     def start(self, source: int, target: int, size: float, now: int) -> int:
         """Begin to move `size` bytes between two ports, once advanced to `now`. Returns the transfer's number."""
@@ -16,3 +19,15 @@ class Network:
     def advance(self, until: int) -> list[int]:
         """Go on to `until`, which is no later than the next event. Returns the transfers that end then."""
         raise NotImplementedError
+
+    def run_until(self, limit: int) -> tuple[int, list[int]]:
+        """Go on until a transfer ends, but not past `limit`. Returns the time reached, and the transfers that end."""
+        while True:
+            now = min(self.next_event(), limit)
+            ended = self.advance(now) if now < NO_EVENT else []
+            if ended or now == limit:
+                return now, ended
+
+    def counters(self) -> dict[str, int]:
+        """What a model that has queues has counted so far."""
+        return {}

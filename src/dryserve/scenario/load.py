@@ -239,7 +239,7 @@ def _build(draft: _Draft) -> Scenario:
     try:
         return msgspec.convert(data, Scenario)
     except msgspec.ValidationError as error:
-        raise _reworded(str(error)) from None
+        raise reworded(str(error)) from None
 
 
 def _make_absolute(draft: _Draft, holder: Any, key_path: KeyPath) -> None:
@@ -258,7 +258,7 @@ def _check_classes(draft: _Draft, workload: Any) -> None:
             msgspec.convert(keys, ClassSpec)
         except msgspec.ValidationError as error:
             problem, _, where = str(error).partition(" - at `$")
-            raise _reworded(f"{problem} - at `$.workload.classes.{fold(name)}{where}") from None
+            raise reworded(f"{problem} - at `$.workload.classes.{fold(name)}{where}") from None
 
 
 def _release(written: Any) -> str | None:
@@ -287,7 +287,7 @@ def _command(draft: _Draft, path: KeyPath, written: Any, version: str | None, fl
         raise KeyProblem(path, f"{'.'.join(path)}: {error}") from None
 
 
-def _reworded(message: str) -> KeyProblem:
+def reworded(message: str) -> KeyProblem:
     """msgspec's "Expected `int` >= 1 - at `$.replicas`" as "replicas must be a whole number >= 1"."""
     problem, _, where = message.partition(" - at `$.")
     key = where.rstrip("`").replace("[...]", "")

@@ -1,0 +1,28 @@
+"""`dryserve net`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from dryserve.cli.progress import progress_bar
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("flows", metavar="FLOWS", help="a GOAL file, or a connection matrix of htsim")
+    parser.add_argument("--fabric", metavar="FILE", help="the network's keys, as YAML (default: a star of 400G links)")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+
+def main(arguments: Namespace) -> int:
+    from dryserve.network.fabric import Fabric
+    from dryserve.network.formats.flows import read_flows
+    from dryserve.network.open_loop import run_schedule
+    from dryserve.report.files import to_json
+    from dryserve.report.network import format_network
+    from dryserve.scenario.fabric import read_fabric
+
+    fabric = Fabric() if arguments.fabric is None else read_fabric(arguments.fabric)
+    schedule = read_flows(arguments.flows)
+    with progress_bar("Simulating") as progress:
+        summary = run_schedule(schedule, fabric, progress)
+    sys.stdout.write(to_json(summary) if arguments.json else format_network(summary))
+    return 0

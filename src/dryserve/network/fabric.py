@@ -1,0 +1,130 @@
+"""The keys that describe a fabric, and which of them go together."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+MAX_HOSTS = 65_536
+
+Count = Annotated[int, Meta(ge=1, le=1024)]
+Index = Annotated[int, Meta(ge=0, lt=MAX_HOSTS)]
+Gbps = Annotated[float, Meta(ge=0.01, le=100_000)]
+Micros = Annotated[float, Meta(ge=0, le=1e6)]
+Bytes = Annotated[int, Meta(ge=1, le=1 << 40)]
+
+
+class Link(Struct, frozen=True):
+    """A cable, in both directions: a host's, or the one between a leaf and a spine."""
+
+    host: Index | None = None
+    leaf: Index | None = None
+    spine: Index | None = None
+
+
+class SlowLink(Link, frozen=True, kw_only=True):
+    gbps: Gbps
+
+
+class Fabric(Struct, frozen=True):
+    """A key that was not given is None, since the model and the defaults follow from those that were."""
+
+    model: Literal["analytic", "flow", "packet"] | None = None
+    topology: Literal["star", "clos", "dragonfly"] | None = None
+    topology_file: str | None = None
+    hosts: Annotated[int, Meta(ge=1, le=MAX_HOSTS)] | None = None
+    hosts_per_leaf: Count | None = None
+    spines: Count | None = None
+    oversubscription: Annotated[float, Meta(ge=1, le=100)] | None = None
+    rails: Count | None = None
+    link_gbps: Gbps = 400
+    link_us: Micros = 1
+    uplink_gbps: Gbps | None = None
+    uplink_us: Micros | None = None
+    switch_us: Micros = 0
+    routing: Literal["ecmp", "spray"] | None = None
+    seed: Annotated[int, Meta(ge=0, lt=1 << 31)] = 0
+    slow_links: tuple[SlowLink, ...] = ()
+    failed_links: tuple[Link, ...] = ()
+    preset: Literal["roce", "infiniband"] | None = None
+    transport: Literal["ideal", "pfc", "dcqcn", "explicit-rate"] | None = None
+    mtu_bytes: Annotated[int, Meta(ge=256, le=65_536)] | None = None
+    header_bytes: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    buffer_bytes: Bytes | None = None
+    pfc: bool | None = None
+    pause_bytes: Bytes | None = None
+    retransmit_us: Annotated[float, Meta(ge=1, le=1e7)] | None = None
+    dcqcn_preset: Literal["scaled", "paper", "vendor", "aggressive"] | None = None
+    ecn_min_bytes: Bytes | None = None
+    ecn_max_bytes: Bytes | None = None
+    ecn_probability: Annotated[float, Meta(gt=0, le=1)] | None = None
+
+    def given(self, keys: tuple[str, ...]) -> list[str]:
+        return [key for key in keys if getattr(self, key) not in (None, ())]
+
+    @property
+    def chosen_model(self) -> str:
+        return self.model or ("packet" if self.given(_PACKET_KEYS) else "flow")
+
+    @property
+    def chosen_topology(self) -> str:
+        return self.topology or ("clos" if self.given(_CLOS_KEYS) else "star")
+
+    @property
+    def chosen_transport(self) -> str:
+        return self.transport or ("dcqcn" if self.given(_DCQCN_KEYS) or self.pfc is False else "pfc")
+
+    @property
+    def sprays(self) -> bool:
+        default = "spray" if self.transport == "explicit-rate" else "ecmp"
+        return self.chosen_topology == "clos" and (self.routing or default) == "spray"
+
+    @property
+    def pauses(self) -> bool:
+        if self.pfc is not None:
+            return self.pfc
+        return self.transport != "ideal" and (self.transport != "explicit-rate" or self.preset == "infiniband")
+
+
+_CLOS_KEYS = (
+    "hosts_per_leaf",
+    "spines",
+    "oversubscription",
+    "rails",
+    "uplink_gbps",
+    "uplink_us",
+    "routing",
+    "failed_links",
+)
+_DCQCN_KEYS = ("dcqcn_preset", "ecn_min_bytes", "ecn_max_bytes", "ecn_probability")
+_BUFFER_KEYS = ("buffer_bytes", "pfc", "pause_bytes", "retransmit_us")
+_PACKET_KEYS = ("preset", "transport", "mtu_bytes", "header_bytes", *_BUFFER_KEYS, *_DCQCN_KEYS)
+
+
+def conflict(fabric: Fabric) -> tuple[str, str] | None:
+    """The first key that cannot be honoured, and why."""
+    if fabric.model == "analytic":
+        return "model", "model: analytic is not supported by this version of dryserve net. Use flow or packet."
+    if fabric.topology == "dragonfly":
+        return "topology", "topology: dragonfly is not supported by this version of dryserve. Use star or clos."
+    transport = fabric.chosen_transport
+    ignored = [
+        (fabric.model == "flow", _PACKET_KEYS, "model: flow"),
+        (fabric.topology == "star", _CLOS_KEYS, "topology: star"),
+        (transport != "dcqcn", _DCQCN_KEYS, f"transport: {transport}"),
+        (transport == "ideal", _BUFFER_KEYS, "transport: ideal"),
+        (fabric.uplink_gbps is not None, ("oversubscription",), "uplink_gbps"),
+        (fabric.pauses, ("retransmit_us",), "PFC, which loses no packet"),
+        (not fabric.pauses, ("pause_bytes",), "PFC off"),
+    ]
+    for applies, keys, cause in ignored:
+        if applies and (found := fabric.given(keys)):
+            return found[0], f"{found[0]} has no effect with {cause}. Remove it, or change that."
+    if fabric.pfc is False and (transport == "pfc" or fabric.preset == "infiniband"):
+        return "pfc", "pfc cannot be off with transport: pfc or preset: infiniband, which are lossless. Remove it."
+    for key, links in (("slow_links", fabric.slow_links), ("failed_links", fabric.failed_links)):
+        for link in links:
+            if not (link.leaf is None) == (link.spine is None) == (link.host is not None):
+                return key, f"each of {key} names either a host, or a leaf and a spine."
+    if any(link.host is not None for link in fabric.failed_links):
+        return "failed_links", "a host has one link, and would be cut off. Name a leaf and a spine."
+    return None

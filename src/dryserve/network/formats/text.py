@@ -1,0 +1,63 @@
+"""What the readers share: lines without comments, and numbers with limits."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dryserve.errors import InputError
+from dryserve.units import MIB
+
+MAX_FILE_BYTES = 256 * MIB
+MAX_MESSAGE_BYTES = 1 << 40
+MAX_PICOSECONDS = 10**17
+
+_COMMENT = re.compile(r"(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+
+
+class Line(NamedTuple):
+    path: str
+    number: int
+    text: str
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.path}:{self.number}: {message}")
+
+    def unsupported(self, what: str) -> InputError:
+        return self.error(f"{what} is not supported by this version of dryserve.")
+
+    def real(self, name: str, word: str, low: int, high: int) -> float:
+        try:
+            if low <= (value := float(word)) <= high:
+                return value
+        except ValueError:
+            pass
+        raise self.error(f"{name} must be a number from {low:,} to {high:,}, not {word[:30]!r}.")
+
+    def whole(self, name: str, word: str, low: int = 0, high: int = 1 << 53) -> int:
+        value = self.real(name, word, low, high)
+        if not value.is_integer():
+            raise self.error(f"{name} must be a whole number, not {word[:30]!r}.")
+        return int(value)
+
+    def pairs(self, words: list[str], known: tuple[str, ...]) -> dict[str, str]:
+        for key in words[::2]:
+            if key not in known:
+                raise self.error(f"unknown word {key[:30]!r}. The words here are {', '.join(known)}.")
+        if len(words) % 2 or len(set(words[::2])) < len(words) // 2:
+            raise self.error("each keyword must come once, with a value after it.")
+        return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def read_lines(path: str) -> Iterator[Line]:
+    """Those that hold anything but a comment."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8; a compiled GOAL file is not read.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+    if len(text) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: is larger than {MAX_FILE_BYTES // MIB} MiB, the limit. Split it.")
+    text = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), text)
+    return (Line(path, number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())

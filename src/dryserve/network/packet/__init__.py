@@ -1,0 +1,1 @@
+"""The packet model: store-and-forward switches, and the transports of RDMA."""

@@ -1,0 +1,80 @@
+"""The directed links of a two-tier Clos, and the routes over them. A star is one leaf with no spine."""
+
+from math import ceil
+from random import Random
+
+from dryserve.errors import InputError
+from dryserve.network.fabric import Fabric, Link
+from dryserve.units import US
+
+MAX_UPLINKS = 1 << 19
+
+
+def bytes_per_ps(gbps: float) -> float:
+    return gbps / 8000
+
+
+class Topology:
+    """Links are numbered in four runs: host to leaf, leaf to host, leaf to spine, and spine to leaf."""
+
+    def __init__(self, fabric: Fabric, hosts: int) -> None:
+        clos = fabric.chosen_topology == "clos"
+        self.hosts = hosts = fabric.hosts or hosts
+        per_leaf = (fabric.hosts_per_leaf or 8) if clos else hosts
+        rails, over = fabric.rails or 1, fabric.oversubscription
+        self.leaf_of = [host // (rails * per_leaf) * rails + host % rails for host in range(hosts)]
+        self.leaves = max(self.leaf_of) + 1
+        self.spines = (fabric.spines or ceil(per_leaf / (over or 1))) if clos else 0
+        self.uplinks = self.leaves * self.spines
+        if self.uplinks > MAX_UPLINKS:
+            raise InputError(f"The fabric has over {MAX_UPLINKS:,} uplinks. Lower spines, or raise hosts_per_leaf.")
+        uplink_gbps = fabric.uplink_gbps or fabric.link_gbps * (per_leaf / self.spines / over if over else 1)
+        self.line_rate = bytes_per_ps(fabric.link_gbps)
+        self.rates = [self.line_rate] * (2 * hosts) + [bytes_per_ps(uplink_gbps)] * (2 * self.uplinks)
+        self.host_delay = round(fabric.link_us * US)
+        self.uplink_delay = self.host_delay if fabric.uplink_us is None else round(fabric.uplink_us * US)
+        self.switch_delay = round(fabric.switch_us * US)
+        self.near_delay = 2 * self.host_delay + self.switch_delay
+        self.far_delay = self.near_delay + 2 * (self.uplink_delay + self.switch_delay)
+        self.sprays = fabric.sprays
+        self._seed = fabric.seed
+        self._hashed: dict[tuple[int, int], int] = {}
+        for slow in fabric.slow_links:
+            self._set_rate("slow_links", slow, bytes_per_ps(slow.gbps))
+        for failed in fabric.failed_links:
+            self._set_rate("failed_links", failed, 0)
+
+    def _set_rate(self, key: str, link: Link, rate: float) -> None:
+        for name, count in (("host", self.hosts), ("leaf", self.leaves), ("spine", self.spines)):
+            if (index := getattr(link, name)) is not None and index >= count:
+                raise InputError(f"{key}: there is no {name} {index}. The fabric has {count}, numbered from 0.")
+        if link.host is not None:
+            self.rates[link.host] = self.rates[self.hosts + link.host] = rate
+        elif link.leaf is not None and link.spine is not None:
+            self.rates[self.up(link.leaf, link.spine)] = self.rates[self.down(link.leaf, link.spine)] = rate
+
+    def up(self, leaf: int, spine: int) -> int:
+        return 2 * self.hosts + leaf * self.spines + spine
+
+    def down(self, leaf: int, spine: int) -> int:
+        return self.up(leaf, spine) + self.uplinks
+
+    def delay(self, source: int, target: int) -> int:
+        return self.near_delay if self.leaf_of[source] == self.leaf_of[target] else self.far_delay
+
+    def live_spines(self, source: int, target: int) -> list[int]:
+        """Those that join two hosts, which is none for hosts on one leaf."""
+        first, last = self.leaf_of[source], self.leaf_of[target]
+        if first == last:
+            return []
+        live = [one for one in range(self.spines) if self.rates[self.up(first, one)] and self.rates[self.up(last, one)]]
+        if not live:
+            raise InputError(f"failed_links: no path is left from host {source} to host {target}. Restore a link.")
+        return live
+
+    def hashed_spine(self, source: int, target: int) -> int:
+        """ECMP's choice for a pair of hosts, or -1 for hosts on one leaf."""
+        if (source, target) not in self._hashed:
+            live = self.live_spines(source, target)
+            self._hashed[source, target] = Random(self._seed << 40 | source << 20 | target).choice(live) if live else -1
+        return self._hashed[source, target]

@@ -1,0 +1,32 @@
+"""What `dryserve net` prints."""
+
+from typing import Any
+
+from dryserve.report.terminal import figure, labelled
+
+_COLUMNS = ("min", "median", "p99", "max")
+
+
+def format_network(summary: dict[str, Any]) -> str:
+    shape = f"Clos of {summary['leaves']:,} x {summary['spines']:,} (leaves x spines)" if summary["spines"] else "star"
+    lines = [
+        labelled("Fabric", f"{summary['hosts']:,} hosts on a {shape}"),
+        labelled("Model", ", ".join(filter(None, (summary["model"], summary["transport"])))),
+        labelled("Flows", f"{summary['flows']:,}, with {summary['bytes']:,} bytes"),
+        labelled("Duration", f"{summary['duration_us']:,.3f} us"),
+        "",
+        labelled("", "".join(f"{column:>11}" for column in _COLUMNS)),
+    ]
+    for title, name in (("Flow time, us", "fct_us"), ("Slowdown", "slowdown")):
+        lines.append(labelled(title, "".join(f"{figure(summary[f'{column}_{name}']):>11}" for column in _COLUMNS)))
+    if summary["packets"] is not None:
+        lines += [
+            "",
+            labelled("Packets", "{packets:,} sent, {drops:,} dropped, {marks:,} marked".format_map(summary)),
+            labelled(
+                "Queues", "up to {max_queue_bytes:,} bytes a port, {max_buffer_bytes:,} a switch".format_map(summary)
+            ),
+            labelled("Pauses", "{pauses:,}, for {paused_us:,.1f} us over all links".format_map(summary)),
+            labelled("Timeouts", f"{summary['timeouts']:,}"),
+        ]
+    return "\n".join(lines) + "\n"
