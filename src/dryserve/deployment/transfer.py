@@ -7,7 +7,7 @@ from dryserve.catalog.hardware import NO_LINK, links
 from dryserve.cluster.disaggregated import DECODE_PORTS
 from dryserve.deployment.deploy import Deployment
 from dryserve.errors import InputError
-from dryserve.network.analytic import NIC_EFFICIENCY
+from dryserve.network.analytic import nic_rate
 from dryserve.network.base import Network
 from dryserve.network.ports import SharedPorts
 from dryserve.scenario.schema import Scenario
@@ -40,4 +40,4 @@ def _bytes_a_second(side: Deployment, together: bool) -> float:
         return side.gpus * link.bandwidth_gb_s * 1e9 * link.efficiency
     if node.nics == 0:
         raise InputError("node: prefill and decode span several nodes, which have no NIC. Raise node.nics.")
-    return side.gpus / node.gpus * node.nics * node.nic_gbps * 1e9 / 8 * NIC_EFFICIENCY
+    return side.gpus / node.gpus * nic_rate(node)

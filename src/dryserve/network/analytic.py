@@ -36,7 +36,7 @@ class Collectives:
                 )
             self._latency += ROUND_SECONDS * ceil(log2(nodes))
             # The stages inside and between nodes are pipelined, so the slower one sets the pace.
-            self._seconds_per_byte = max(self._seconds_per_byte, _ring_share(nodes) / _nic_rate(node))
+            self._seconds_per_byte = max(self._seconds_per_byte, _ring_share(nodes) / nic_rate(node))
 
     def all_reduce(self, size: float) -> float:
         """Around a ring, or for a small buffer in one hop, with every rank reading all the others'."""
@@ -57,7 +57,7 @@ def hand_off(node: Node, ranks: int, stages: int, size: float) -> float:
             raise InputError(
                 f"node: {stages} pipeline stages span nodes that have no NIC. Raise node.nics or node.gpus."
             )
-        time += crossings * (ROUND_SECONDS + size / _nic_rate(node))
+        time += crossings * (ROUND_SECONDS + size / nic_rate(node))
     if inside := stages - 1 - crossings:
         link = links()[node.link]
         rate = link.bandwidth_gb_s * 1e9 * link.efficiency * ranks
@@ -65,7 +65,8 @@ def hand_off(node: Node, ranks: int, stages: int, size: float) -> float:
     return time
 
 
-def _nic_rate(node: Node) -> float:
+def nic_rate(node: Node) -> float:
+    """Payload bytes a second over all the NICs of one node."""
     return node.nics * node.nic_gbps * 1e9 / 8 * NIC_EFFICIENCY
 
 
