@@ -16,8 +16,8 @@ from statistics import median
 
 from measure import run_once, side_by_side
 
-from dryserve.network.formats.flows import read_flows
-from dryserve.network.open_loop import run_schedule
+from dryserve.network.schedules.flows import read_flows
+from dryserve.network.schedules.run import run_schedule
 from dryserve.runtime import hot_section
 from dryserve.scenario.fabric import read_fabric
 

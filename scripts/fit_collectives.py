@@ -19,7 +19,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from dryserve.catalog.hardware import Link, Node, Protocol, links, nic_protocols
-from dryserve.network.analytic import Collectives
+from dryserve.network.collectives.analytic import Collectives
 
 CATALOG = Path(__file__).resolve().parents[1] / "src/dryserve/catalog"
 PRIORS = Path(__file__).with_name("fit_collectives_priors.json")

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import msgspec
 
 from dryserve.catalog.hardware import Node
-from dryserve.network import deepep
-from dryserve.network.deepep import Constants, DeepEp
-from dryserve.network.experts import Router, place
+from dryserve.network.moe import deepep
+from dryserve.network.moe.deepep import Constants, DeepEp
+from dryserve.network.moe.experts import Router, place
 
 NODE = Node(gpus=8, link="nvlink4", nics=8, nic_gbps=400)
 H800_LINK_GB_S = 200

@@ -2,9 +2,9 @@
 
 from plotting import Panel, main, size_name
 
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.topology import Topology
+from dryserve.network.build import build_network
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import MIB, NEVER, US
 
 TRANSPORTS = {

@@ -2,9 +2,9 @@
 
 from plotting import Panel, main, size_name
 
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import run_schedule
-from dryserve.network.schedule import Operation, Schedule
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.schedules.run import run_schedule
+from dryserve.network.schedules.schedule import Operation, Schedule
 from dryserve.units import MIB
 
 EXPLICIT = Fabric(topology="clos", transport="explicit-rate", buffer_bytes=MIB)

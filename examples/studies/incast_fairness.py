@@ -2,9 +2,9 @@
 
 from plotting import Panel, main
 
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.topology import Topology
+from dryserve.network.build import build_network
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import US
 
 TRANSPORTS = {"PFC": "pfc", "DCQCN with PFC": "dcqcn", "explicit rate": "explicit-rate"}

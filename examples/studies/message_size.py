@@ -2,9 +2,9 @@
 
 from plotting import Panel, main, size_name
 
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import run_schedule
-from dryserve.network.schedule import Operation, Schedule
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.schedules.run import run_schedule
+from dryserve.network.schedules.schedule import Operation, Schedule
 
 FABRIC = Fabric(topology="clos", transport="pfc")
 SIZES = tuple(1 << power for power in range(12, 25, 2))

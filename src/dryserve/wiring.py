@@ -14,14 +14,14 @@ from dryserve.deployment.placement import place, whole_node
 from dryserve.deployment.transfer import handshake, kv_bytes, scale_up_rate
 from dryserve.engines.base import Engine
 from dryserve.engines.networked import Runner
-from dryserve.network.exchange import Use
-from dryserve.network.open_loop import build_network
-from dryserve.network.scale_up_keys import Wiring as NodeWiring
-from dryserve.network.scale_up_keys import resolve
+from dryserve.network.build import build_network
+from dryserve.network.collectives.exchange import Use
+from dryserve.network.keys.scale_up import Wiring as NodeWiring
+from dryserve.network.keys.scale_up import resolve
 from dryserve.network.shared.fabric import SharedFabric
 from dryserve.network.shared.goal import GoalTrace
 from dryserve.network.shared.sites import Near, by_node
-from dryserve.network.topology import Topology
+from dryserve.network.topologies.clos import Topology
 from dryserve.scenario.schema import Scenario
 from dryserve.units import SECOND, US
 
@@ -48,8 +48,8 @@ class Wiring:
         self._wirings: dict[bool, NodeWiring] = {}  # by pool, where the links inside the nodes are simulated
         self._domains = None
         if keys.scale_up is not None:
+            from dryserve.network.collectives.wired_node import WiredNode
             from dryserve.network.shared.domains import DomainWire
-            from dryserve.network.wired_node import WiredNode
 
             for prefills, side in self._sides.items():
                 node = whole_node(scenario, side)

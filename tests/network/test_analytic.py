@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dryserve.catalog.hardware import find_gpu, find_node, links
 from dryserve.errors import InputError
-from dryserve.network.analytic import Collectives
+from dryserve.network.collectives.analytic import Collectives
 
 ROOT = Path(__file__).parents[2]
 MEASURED = ROOT.parent / "shared" / "network" / "measured"
@@ -129,7 +129,7 @@ def test_more_bytes_never_take_less_time(gpu, ranks, operation, power):
 
 
 def test_pricing_imports_no_numpy():
-    code = "import sys, dryserve.network.analytic; assert 'numpy' not in sys.modules"
+    code = "import sys, dryserve.network.collectives.analytic; assert 'numpy' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

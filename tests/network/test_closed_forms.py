@@ -2,9 +2,9 @@
 
 import pytest
 
-from dryserve.network.fabric import Fabric
-from dryserve.network.formats.flows import read_flows
-from dryserve.network.open_loop import run_schedule
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.schedules.flows import read_flows
+from dryserve.network.schedules.run import run_schedule
 
 KIB, MIB = 1 << 10, 1 << 20
 FLOW, IDEAL = Fabric(), Fabric(transport="ideal")

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dryserve.catalog.hardware import Node
-from dryserve.network.analytic import Collectives
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.rails import Rails
-from dryserve.network.topology import Topology
+from dryserve.network.build import build_network
+from dryserve.network.collectives.analytic import Collectives
+from dryserve.network.collectives.rails import Rails
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER, SECOND
 
 GB = 1e9

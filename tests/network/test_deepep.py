@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from dryserve.catalog.hardware import Node
 from dryserve.errors import InputError
-from dryserve.network.deepep import DeepEp, default_constants
-from dryserve.network.experts import Router, place
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.topology import Topology
+from dryserve.network.build import build_network
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.moe.deepep import DeepEp, default_constants
+from dryserve.network.moe.experts import Router, place
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import SECOND
 
 NODE = Node(gpus=8, link="nvlink4", nics=8, nic_gbps=400)

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dryserve.errors import InputError
-from dryserve.network.dragonfly_keys import Dragonfly
-from dryserve.network.fabric import Fabric, Link, SlowLink, conflict
-from dryserve.network.open_loop import build_network
-from dryserve.network.topology import Topology
+from dryserve.network.build import build_network
+from dryserve.network.keys.dragonfly import Dragonfly
+from dryserve.network.keys.fabric import Fabric, Link, SlowLink, conflict
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import MIB, NEVER, US
 
 HOSTS = 72  # nine groups of four routers, each with two hosts and two global links

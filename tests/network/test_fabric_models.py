@@ -7,12 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dryserve.network.base import Network
-from dryserve.network.fabric import Fabric, Link, SlowLink
+from dryserve.network.build import build_network
 from dryserve.network.flow.model import FlowNetwork
-from dryserve.network.formats.flows import read_flows
-from dryserve.network.open_loop import build_network, run_schedule
-from dryserve.network.schedule import Operation, Schedule
-from dryserve.network.topology import Topology
+from dryserve.network.keys.fabric import Fabric, Link, SlowLink
+from dryserve.network.schedules.flows import read_flows
+from dryserve.network.schedules.run import run_schedule
+from dryserve.network.schedules.schedule import Operation, Schedule
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER, US
 
 HOSTS = 8

@@ -9,13 +9,13 @@ import sys
 
 import pytest
 
-from dryserve.cost.graph.file import MOST_BYTES, replay
+from dryserve.cost.graph.file import MOST_MIB, replay
 from dryserve.errors import InputError
-from dryserve.network.fabric import Fabric
-from dryserve.network.formats.flows import read_flows
-from dryserve.network.formats.text import MAX_FILE_BYTES
-from dryserve.network.open_loop import run_schedule
-from dryserve.network.topology import Topology
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.schedules.flows import read_flows
+from dryserve.network.schedules.run import run_schedule
+from dryserve.network.schedules.text import MOST_FILE_MIB
+from dryserve.network.topologies.clos import Topology
 from dryserve.scenario.fabric import read_fabric
 
 GOAL = """num_ranks 2
@@ -137,10 +137,10 @@ def capped():
 @pytest.mark.parametrize(
     ("words", "text", "size", "message"),
     [
-        (["net"], "Nodes 2\n", 4 * MAX_FILE_BYTES, "larger than 256 MiB"),
+        (["net"], "Nodes 2\n", 4 * MOST_FILE_MIB << 20, "larger than 256 MiB"),
         (["net"], "num_ranks 1000000000000\n", 0, "from 1 to 65,536"),
         (["net"], "num_ranks 2\nrank 0 " + "{" * 1_000_000, 0, "expected `calc T`"),
-        (["graph"], "{", 32 * MOST_BYTES, "larger than 64 MiB"),
+        (["graph"], "{", 32 * MOST_MIB << 20, "larger than 64 MiB"),
         (["graph"], '{"gpu":' + "[" * 1_000_000, 0, "is not a graph"),
     ],
     ids=["long flows", "many ranks", "nested flows", "long graph", "nested graph"],

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import dryserve
 from dryserve.errors import InputError
+from dryserve.network.build import build_network
 from dryserve.network.devices.contexts import ContextCache
 from dryserve.network.devices.queues import Queues, follow, last_completion
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.topology import Topology
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER
 
 EXAMPLE = Path(__file__).parents[2] / "examples/devices/nic.yaml"

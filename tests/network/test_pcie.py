@@ -13,12 +13,12 @@ import dryserve
 from dryserve.cache.bus import Way
 from dryserve.catalog.hardware import find_gpu
 from dryserve.deployment.bus_sharing import BusSharing
+from dryserve.network.build import build_network
 from dryserve.network.devices.box import build_box
-from dryserve.network.devices.keys import Pcie
 from dryserve.network.devices.pcie import PcieLink
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.topology import Topology
+from dryserve.network.keys.devices import Pcie
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER
 
 EXAMPLE = Path(__file__).parents[2] / "examples/devices/pcie.yaml"

@@ -2,12 +2,12 @@ import pytest
 from msgspec.structs import replace
 
 from dryserve.errors import InputError
-from dryserve.network import scale_up
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.scale_up import scale_up_network
-from dryserve.network.scale_up_keys import Failure, Wiring
-from dryserve.network.topology import Topology
+from dryserve.network.build import build_network
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.scale_up import Failure, Wiring
+from dryserve.network.topologies import scale_up
+from dryserve.network.topologies.clos import Topology
+from dryserve.network.topologies.scale_up import scale_up_network
 from dryserve.units import MIB, NEVER, US
 
 SWITCHED = Wiring(gpus=8, switch_links=(4, 5, 5, 4), link_gb_s=25, link_us=0.25)

@@ -14,16 +14,16 @@ import dryserve
 from dryserve.catalog.hardware import Node
 from dryserve.cli.main import main
 from dryserve.errors import InputError
-from dryserve.network.analytic import Collectives
-from dryserve.network.exchange import Use
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.scale_up import scale_up_network
-from dryserve.network.scale_up_keys import PRESETS, ScaleUp, resolve
+from dryserve.network.build import build_network
+from dryserve.network.collectives.analytic import Collectives
+from dryserve.network.collectives.exchange import Use
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.scale_up import PRESETS, ScaleUp, resolve
 from dryserve.network.shared.domains import DomainWire
 from dryserve.network.shared.fabric import SharedFabric
 from dryserve.network.shared.sites import by_node
-from dryserve.network.topology import Topology
+from dryserve.network.topologies.clos import Topology
+from dryserve.network.topologies.scale_up import scale_up_network
 from dryserve.units import NEVER, SECOND
 
 ROOT = Path(__file__).resolve().parents[2]

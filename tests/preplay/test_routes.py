@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from dryserve.catalog.hardware import find_gpu, find_node
-from dryserve.network.deepep import DeepEp
-from dryserve.network.experts import Placement, Router
-from dryserve.network.fabric import Fabric
-from dryserve.network.formats.flows import read_flows
-from dryserve.network.open_loop import run_schedule
-from dryserve.network.routes import Owners, Routed
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.moe.deepep import DeepEp
+from dryserve.network.moe.experts import Placement, Router
+from dryserve.network.moe.routes import Owners, Routed
+from dryserve.network.schedules.flows import read_flows
+from dryserve.network.schedules.run import run_schedule
 
 
 def mode(ranks, node_gpus, router, low_latency=True):
@@ -61,7 +61,7 @@ def test_routing_a_few_layers_at_a_time_changes_nothing(monkeypatch, low_latency
         return [(one.layer, messages(one, deepep)) for one in deepep.recorded(routed)], np.array(routed.work()).tolist()
 
     whole = outcome(1)
-    monkeypatch.setattr("dryserve.network.routes._CHOICES_AT_ONCE", 2 * 30 * 4)
+    monkeypatch.setattr("dryserve.network.moe.routes._CHOICES_AT_ONCE", 2 * 30 * 4)
     assert outcome(3) == whole
 
 

@@ -3,7 +3,8 @@ import json
 from pathlib import Path
 
 import dryserve
-from dryserve.report.files import write_files, write_result
+from dryserve.files import write_files
+from dryserve.report.files import write_result
 from dryserve.report.page import render
 from dryserve.report.search_page import search_page
 

@@ -17,7 +17,7 @@ def add_out_arguments(parser: ArgumentParser) -> None:
 def check_out(path: str) -> None:
     """Before the work, so that a bad place costs none, and a slip of the hand no benchmark's result."""
     from dryserve.deployment.profiles import read_profile
-    from dryserve.report.files import prepare_folder
+    from dryserve.files import prepare_folder
 
     if not os.path.exists(path):
         prepare_folder(os.path.dirname(path) or ".")
@@ -35,8 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from dryserve.calibration.fit import calibrate
+    from dryserve.files import to_json, write_files
     from dryserve.report.comparison import format_calibration
-    from dryserve.report.files import to_json, write_files
 
     with measured_runs(arguments) as runs, progress_bar("Calibrating") as progress:
         check_out(arguments.out)

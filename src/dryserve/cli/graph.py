@@ -65,9 +65,9 @@ def _build(arguments: Namespace) -> tuple["Graph", "Timeline"]:
     from dryserve.cost.graph.file import graph_text
     from dryserve.cost.graph.run import run_graph
     from dryserve.deployment.deploy import deploy
-    from dryserve.network.devices.gpu_keys import GpuParts
-    from dryserve.network.fabric import ServingFabric
-    from dryserve.report.files import write_files
+    from dryserve.files import write_files
+    from dryserve.network.keys.fabric import ServingFabric
+    from dryserve.network.keys.gpu import GpuParts
 
     _check(arguments)
     loaded = scenario.load(arguments)

@@ -25,8 +25,8 @@ def main(arguments: Namespace) -> int:
 
 def _report(arguments: Namespace) -> None:
 
-    from dryserve.network.formats.flows import read_flows
-    from dryserve.network.open_loop import run_schedule
+    from dryserve.network.schedules.flows import read_flows
+    from dryserve.network.schedules.run import run_schedule
     from dryserve.report.network import format_network
     from dryserve.scenario.fabric import read_fabric
 

@@ -40,6 +40,6 @@ def overrides(arguments: Namespace, short_forms: dict[str, str | None] | None = 
 
 
 def show(arguments: Namespace, result: Any, as_text: Callable[[Any], str]) -> None:
-    from dryserve.report.files import to_json
+    from dryserve.files import to_json
 
     sys.stdout.write(to_json(result) if arguments.json else as_text(result))

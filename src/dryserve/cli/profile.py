@@ -16,8 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def main(arguments: Namespace) -> int:
     from dryserve.calibration.profiling import open_bench, profile_gpu
+    from dryserve.files import to_json, write_files
     from dryserve.report.comparison import format_kernels
-    from dryserve.report.files import to_json, write_files
     from dryserve.scenario.load import load_scenario
 
     gpu = arguments.gpu or (load_scenario(arguments.scenario).gpu if arguments.scenario else None)

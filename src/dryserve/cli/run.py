@@ -25,7 +25,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> int:
     if arguments.estimate:
         return _estimate(arguments)
-    from dryserve.report.files import check_place, prepare_folder, write_result
+    from dryserve.files import check_place, prepare_folder
+    from dryserve.report.files import write_result
     from dryserve.report.terminal import format_summary
     from dryserve.simulation import run
 

@@ -33,7 +33,7 @@ def find(search: Search, arguments: Namespace) -> dict[str, Any]:
 
 
 def main(search: Search, arguments: Namespace) -> int:
-    from dryserve.report.files import prepare_folder, to_json, write_files
+    from dryserve.files import prepare_folder, to_json, write_files
     from dryserve.report.search import format_search, format_sweep
 
     if arguments.out:

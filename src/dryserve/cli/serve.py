@@ -44,7 +44,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _serve(loaded: "Scenario", arguments: Namespace) -> None:
-    from dryserve.report.files import prepare_folder
+    from dryserve.files import prepare_folder
     from dryserve.server.app import build_app
     from dryserve.server.listening import check_key, is_loopback, listen, serve
     from dryserve.server.service import Service

@@ -9,7 +9,7 @@ from dryserve.cli import options
 from dryserve.cli.progress import progress_bar
 from dryserve.errors import InputError
 from dryserve.runtime import hot_section
-from dryserve.scenario.document import MAX_BYTES
+from dryserve.scenario.document import MOST_MIB
 
 if TYPE_CHECKING:
     from dryserve.workload.request import Traffic
@@ -45,7 +45,7 @@ def _head(path: str) -> str:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return ""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        return file.read(MAX_BYTES)
+        return file.read(MOST_MIB << 20)
 
 
 def _describe(arguments: Namespace) -> None:
@@ -87,7 +87,7 @@ def _open(path: str, is_scenario: bool, settings: list[str]) -> "Traffic":
 
 
 def _match(arguments: Namespace) -> None:
-    from dryserve.report.files import write_files
+    from dryserve.files import write_files
     from dryserve.report.traffic import format_workload
     from dryserve.traffic.matching import match
     from dryserve.traffic.scrapes import between, read_scrape
@@ -108,7 +108,7 @@ def _match(arguments: Namespace) -> None:
 
 def _check_out(path: str) -> None:
     """Only what this command wrote is replaced, and not once a user has made a whole scenario of it."""
-    from dryserve.report.files import prepare_folder
+    from dryserve.files import prepare_folder
     from dryserve.report.traffic import WORKLOAD_HEADER
 
     if not os.path.exists(path):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Final
 from mypy_extensions import i64, mypyc_attr
 
 if TYPE_CHECKING:
-    from dryserve.network.exchange import Use
+    from dryserve.network.collectives.exchange import Use
     from dryserve.workload.request import Route
 
 UNBOUNDED: Final = 1 << 40

@@ -7,8 +7,8 @@ from dryserve.catalog.model import Model, MoeMlp, NoMlp
 from dryserve.cost.execution import Execution
 from dryserve.cost.kernels import Kernels
 from dryserve.cost.scales import Scales
-from dryserve.network.analytic import Collectives
-from dryserve.network.exchange import Use
+from dryserve.network.collectives.analytic import Collectives
+from dryserve.network.collectives.exchange import Use
 
 _UNSYNCHRONISED = ("hand-off", "dispatch", "combine")  # DeepEP's measured times have the wait in them
 

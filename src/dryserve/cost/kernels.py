@@ -7,10 +7,10 @@ from dryserve.catalog.hardware import Gpu
 from dryserve.catalog.model import Matrix, Model, Precision
 from dryserve.cost.constants import Constants, EarlyConstants, FormatConstants
 from dryserve.cost.scales import Scales
-from dryserve.network.maxima import expected_maximum
+from dryserve.network.moe.maxima import expected_maximum
 
 if TYPE_CHECKING:
-    from dryserve.network.experts import Placement
+    from dryserve.network.moe.experts import Placement
 
 _POWER_EXPONENT = 0.5  # the voltage rises with the clock, so power grows about as the clock's square
 _TUNED = EarlyConstants(1, 1)

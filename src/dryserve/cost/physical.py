@@ -6,7 +6,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from dryserve.cost.base import UNBOUNDED, Batch, Cost
-from dryserve.network.exchange import Use, with_slack
+from dryserve.network.collectives.exchange import Use, with_slack
 from dryserve.units import SECOND
 
 _REMEMBERED: Final = 1 << 16

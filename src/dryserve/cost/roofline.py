@@ -18,7 +18,7 @@ from dryserve.units import SECOND, US
 if TYPE_CHECKING:
     from dryserve.cost.routes import Routing
     from dryserve.network.devices.gpu import GpuBox
-    from dryserve.network.experts import Placement
+    from dryserve.network.moe.experts import Placement
 
 _SCAN_KERNELS = 6  # the convolution, the gates, the scan and the gated norm, with the copies between them
 _INDEXER_KERNELS = 8  # its norm, RoPE, quantising and cache write, the scores and the top-k

@@ -10,8 +10,8 @@ from dryserve.catalog.model import Model, MoeMlp
 from dryserve.cost.base import Batch
 from dryserve.cost.execution import Execution
 from dryserve.cost.kernels import Kernels
-from dryserve.network.experts import Indices, Placement
-from dryserve.network.routes import Owners, Routed
+from dryserve.network.moe.experts import Indices, Placement
+from dryserve.network.moe.routes import Owners, Routed
 from dryserve.units import SECOND
 from dryserve.workload.request import Route
 

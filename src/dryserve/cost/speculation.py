@@ -4,7 +4,7 @@ from mypy_extensions import i64
 
 from dryserve.cost.base import Batch, Cost
 from dryserve.cost.physical import AttentionRates, Curve
-from dryserve.network.exchange import Use
+from dryserve.network.collectives.exchange import Use
 
 
 class Verifying:

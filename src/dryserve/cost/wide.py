@@ -10,9 +10,9 @@ from dryserve.cost.execution import Execution
 from dryserve.cost.physical import PhysicalCost
 from dryserve.cost.roofline import Roofline, curve
 from dryserve.cost.scales import Scales
-from dryserve.network.deepep import DeepEp
-from dryserve.network.exchange import Exchange, Use, with_slack
-from dryserve.network.experts import Placement
+from dryserve.network.collectives.exchange import Exchange, Use, with_slack
+from dryserve.network.moe.deepep import DeepEp
+from dryserve.network.moe.experts import Placement
 from dryserve.units import SECOND
 
 _REMEMBERED = 1024

@@ -9,8 +9,8 @@ from dryserve.deployment.deploy import Deployment
 from dryserve.engines.base import Engine
 from dryserve.engines.data_parallel import DataParallel
 from dryserve.engines.server import Server
+from dryserve.network.collectives.exchange import Exchange, Use
 from dryserve.network.devices.box import build_box, copies_cross_pcie
-from dryserve.network.exchange import Exchange, Use
 from dryserve.units import SECOND
 
 

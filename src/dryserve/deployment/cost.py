@@ -20,11 +20,11 @@ from dryserve.deployment.sglang import PREFILL_GRAPH_STEPS, largest_decode_graph
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.fabric import Fabric
 from dryserve.scenario.releases import number
 
 if TYPE_CHECKING:
-    from dryserve.network.experts import Placement
+    from dryserve.network.moe.experts import Placement
 
 _LARGEST_GRAPH = 1 << 17
 # Graphs are captured at every so many tokens, up to each limit.
@@ -104,7 +104,7 @@ def _placement(replica: Replica, node: Node, skew: float, model: Model) -> "Plac
     mlp = next((group.mlp for group in model.groups if isinstance(group.mlp, MoeMlp)), None)
     if mlp is None or not (moe.all_to_all or moe.balanced or moe.redundant):
         return None
-    from dryserve.network.experts import Router, place
+    from dryserve.network.moe.experts import Router, place
 
     router = Router(mlp.experts, min(mlp.active, mlp.experts), skew, *expert_groups(replica, mlp.experts))
     return place(router, replica.layout.ep, node.gpus, moe.redundant, moe.balanced)

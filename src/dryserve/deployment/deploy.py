@@ -24,7 +24,7 @@ from dryserve.deployment.vllm_offload import paired
 from dryserve.engines.features.tally import Tally
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.fabric import Fabric
 from dryserve.scenario.command import Command
 from dryserve.scenario.schema import Scenario, StepTime, Tiers
 from dryserve.units import US

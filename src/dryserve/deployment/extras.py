@@ -23,7 +23,7 @@ from dryserve.engines.features.holding import SizedCache
 from dryserve.engines.features.images import EncoderTimes, ImageCost, ImageTally
 from dryserve.engines.features.settings import Lora
 from dryserve.engines.features.tally import Tally
-from dryserve.network.analytic import Collectives
+from dryserve.network.collectives.analytic import Collectives
 from dryserve.scenario.schema import Scenario
 from dryserve.units import GIB, MS, NS, SECOND, US
 

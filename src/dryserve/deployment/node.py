@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import structs
 
 from dryserve.catalog.hardware import Gpu, Node, find_node
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.fabric import Fabric
 
 
 def wired(gpu: Gpu, node_keys: dict[str, Any], network: Fabric | None) -> tuple[Node, Fabric]:
@@ -13,7 +13,7 @@ def wired(gpu: Gpu, node_keys: dict[str, Any], network: Fabric | None) -> tuple[
     node = find_node(gpu, node_keys)
     fabric = network or Fabric(model="analytic", link_gbps=node.nic_gbps)
     if fabric.scale_up is not None:
-        from dryserve.network.wired_node import wired_node
+        from dryserve.network.collectives.wired_node import wired_node
 
         node = wired_node(node, fabric.scale_up, node_keys)
     gbps = fabric.link_gbps or node.nic_gbps

@@ -7,7 +7,7 @@ from dryserve.deployment.deploy import Deployment
 from dryserve.deployment.placement_file import Seat, read_placement
 from dryserve.deployment.replica import Layout
 from dryserve.errors import InputError
-from dryserve.network.fabric import MAX_HOSTS, Fabric
+from dryserve.network.keys.fabric import MAX_HOSTS, Fabric
 from dryserve.scenario.schema import Scenario
 
 _MAX_RANKS = 1 << 20
@@ -76,7 +76,7 @@ def whole_node(scenario: Scenario, side: Deployment) -> Node:
     node = find_node(side.replica.gpu, scenario.node)
     if side.fabric.scale_up is None:
         return node
-    from dryserve.network.wired_node import wired_node
+    from dryserve.network.collectives.wired_node import wired_node
 
     return wired_node(node, side.fabric.scale_up, scenario.node)
 

@@ -10,7 +10,7 @@ from msgspec import structs
 from dryserve.catalog.hardware import Node
 from dryserve.deployment.replica import Replica
 from dryserve.errors import InputError
-from dryserve.network.fabric import MAX_HOSTS, Fabric
+from dryserve.network.keys.fabric import MAX_HOSTS, Fabric
 from dryserve.scenario.schema import Scenario
 from dryserve.workload.cells import label
 from dryserve.workload.files import Page, plain, read_pages

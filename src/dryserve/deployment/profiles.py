@@ -13,7 +13,7 @@ from dryserve.cost.scales import Scales
 from dryserve.deployment.replica import Replica
 from dryserve.deployment.trust import Evidence
 from dryserve.errors import InputError
-from dryserve.scenario.document import read_text
+from dryserve.scenario.document import read_settings
 from dryserve.scenario.flags import TITLES
 
 _REMEDY = "Make it with `dryserve calibrate` or `dryserve profile`."
@@ -21,7 +21,7 @@ _REMEDY = "Make it with `dryserve calibrate` or `dryserve profile`."
 
 def read_profile(path: str) -> Profile:
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(read_settings(path))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: this profile is not JSON ({error}). {_REMEDY}") from None
     if not isinstance(data, dict) or type(data.get("format")) is not int:

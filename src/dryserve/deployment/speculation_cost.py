@@ -21,7 +21,7 @@ from dryserve.units import SECOND, US
 
 if TYPE_CHECKING:
     from dryserve.network.devices.gpu import GpuBox
-    from dryserve.network.experts import Placement
+    from dryserve.network.moe.experts import Placement
 
 
 def speculative_cost(

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from dryserve.catalog.hardware import Gpu, Node, links
 from dryserve.deployment.replica import Replica
-from dryserve.network.devices.keys import COPY_EFFICIENCY
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.devices import COPY_EFFICIENCY
+from dryserve.network.keys.fabric import Fabric
 from dryserve.scenario.schema import Scenario, Tiers
 from dryserve.units import MS
 

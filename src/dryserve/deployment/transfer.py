@@ -7,7 +7,7 @@ from dryserve.catalog.hardware import NO_LINK
 from dryserve.cluster.disaggregated import Place
 from dryserve.deployment.deploy import Deployment
 from dryserve.errors import InputError
-from dryserve.network.analytic import nic_rate
+from dryserve.network.collectives.analytic import nic_rate
 from dryserve.network.ports import SharedPorts
 from dryserve.scenario.schema import Scenario
 from dryserve.units import MS, SECOND

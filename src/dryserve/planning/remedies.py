@@ -5,7 +5,7 @@ from typing import Any
 
 from dryserve.deployment.deploy import Deployment
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.fabric import Fabric
 from dryserve.scenario.schema import Scenario
 
 Remedy = tuple[str, dict[str, Any]]

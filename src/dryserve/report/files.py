@@ -2,35 +2,13 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
-
-import msgspec
+from typing import TYPE_CHECKING
 
 from dryserve.errors import InputError
-from dryserve.runtime import uninterrupted
+from dryserve.files import to_json, write_files
 
 if TYPE_CHECKING:
     from dryserve.simulation import Result
-
-
-def to_json(value: Any) -> str:
-    return msgspec.json.format(msgspec.json.encode(value)).decode() + "\n"
-
-
-def prepare_folder(folder: str) -> None:
-    """Call before a run, so that a bad folder does not cost one."""
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{folder}: cannot make this folder ({error.strerror}). Choose another for --out.") from None
-
-
-def check_place(path: str) -> None:
-    """Call before a run, so that a bad path does not cost one."""
-    if os.path.isdir(path):
-        raise InputError(f"{path}: cannot write this file, as it is a folder. Choose another place.")
-    if not os.path.isdir(os.path.dirname(path) or "."):
-        raise InputError(f"{path}: cannot write this file, as its folder does not exist. Choose another place.")
 
 
 def write_result(
@@ -59,23 +37,3 @@ def _add_file(files: dict[str, Iterable[str]], option: str, path: str, text: Ite
     if os.path.realpath(path) in map(os.path.realpath, files):
         raise InputError(f"{path}: another option writes this file too. Choose another for {option}.")
     files[path] = text
-
-
-def write_files(files: dict[str, Iterable[str]]) -> None:
-    """Earlier files are replaced only once all the new ones are whole."""
-    for path in files:
-        check_place(path)
-    drafts = {path: f"{path}.{os.getpid()}.part" for path in files}
-    try:
-        for path, lines in files.items():
-            with open(drafts[path], "w", encoding="utf-8", newline="") as file:
-                file.writelines(lines)
-        with uninterrupted():  # or new files would lie beside old ones
-            for path, draft in drafts.items():
-                os.replace(draft, path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write this file ({error.strerror}). Choose another place.") from None
-    finally:
-        for draft in drafts.values():
-            if os.path.exists(draft):
-                os.remove(draft)

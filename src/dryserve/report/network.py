@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dryserve.network.scale_up_keys import PRESETS
+from dryserve.network.keys.scale_up import PRESETS
 from dryserve.report.terminal import figure, labelled
 
 _COLUMNS = ("min", "median", "p99", "max")

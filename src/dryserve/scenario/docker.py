@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from dryserve.errors import InputError
-from dryserve.scenario.document import read_text
+from dryserve.scenario.document import read_settings
 from dryserve.scenario.shell import assignment, require_set
 
 PROGRAMS = ("docker", "podman", "nerdctl", "nvidia-docker")
@@ -52,7 +52,7 @@ class Container:
         elif option == "--env-file":
             path = os.path.join(self.folder, value)
             if os.path.isfile(path):
-                for line in read_text(path).splitlines():
+                for line in read_settings(path).splitlines():
                     self._set(line.strip(), host_variables)
             else:
                 self.unread.append(option)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from dryserve.errors import InputError
+from dryserve.files import read_text
 from dryserve.scenario.secrets import shown_name
 
-MAX_BYTES = 1 << 20
+MOST_MIB = 1
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
@@ -49,24 +50,13 @@ def untyped(value: Any) -> Any:
     return scalar(value) if isinstance(value, Plain) else value
 
 
-def read_text(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: is larger than 1 MiB, the limit for a file of settings. Is it the right file?")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: is not UTF-8 text. Save the file as UTF-8.") from None
+def read_settings(path: str) -> str:
+    return read_text(path, MOST_MIB, "a file of settings")
 
 
 def read_mapping(path: str) -> tuple[dict[str, Any], dict[KeyPath, int]]:
     """The file's keys, and the line of each by its path of folded names."""
-    data, lines = parse_yaml(read_text(path), path)
+    data, lines = parse_yaml(read_settings(path), path)
     if not isinstance(data, dict):
         found = "is empty" if untyped(data) is None else "holds no keys"
         raise InputError(f"{path}: {found}. Write one `key: value` a line, with a blank after the colon.")

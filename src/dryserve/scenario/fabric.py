@@ -8,7 +8,7 @@ import msgspec
 from msgspec import inspect as types
 
 from dryserve.errors import InputError
-from dryserve.network.fabric import SERVING_KEYS, Fabric, ServingFabric, beyond_analytic, cheapest_model, conflict
+from dryserve.network.keys.fabric import SERVING_KEYS, Fabric, ServingFabric, beyond_analytic, cheapest_model, conflict
 from dryserve.scenario.conform import KeyProblem, conform, reworded
 from dryserve.scenario.document import KeyPath, fold
 from dryserve.scenario.draft import Draft
@@ -58,7 +58,7 @@ def _build(keys: Any, folder: str, kind: type[_Kind]) -> _Kind:
     if fabric.model == "analytic" and (beyond := beyond_analytic(keys)):
         raise KeyProblem((beyond[0],), f"{beyond[0]} has no effect with model: analytic. Remove it, or change that.")
     if fabric.topology_file is not None:
-        from dryserve.network.formats.fat_tree import read_fat_tree
+        from dryserve.network.schedules.fat_tree import read_fat_tree
 
         shape = read_fat_tree(os.path.join(folder, os.path.expanduser(fabric.topology_file)))
         for key in (*shape, "oversubscription"):

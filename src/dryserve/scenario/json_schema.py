@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from dryserve.catalog.hardware import Gpu, gpus
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.fabric import Fabric
 from dryserve.scenario.conform import SHORT_FORMS
 from dryserve.scenario.schema import Scenario
 from dryserve.workload.spec import PRESETS

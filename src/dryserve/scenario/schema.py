@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from dryserve.cluster.routers.settings import RouterSpec
 from dryserve.cost.experts import Experts
 from dryserve.cost.extras_keys import EncoderKeys, LoraKeys, StructuredOutput
-from dryserve.network.fabric import ServingFabric
+from dryserve.network.keys.fabric import ServingFabric
 from dryserve.scenario.command import Command
 from dryserve.workload.spec import Slo as Slo
 from dryserve.workload.spec import WorkloadSpec

@@ -18,8 +18,9 @@ from dryserve.deployment.real import real_setup
 from dryserve.engines.real.launcher import Launcher
 from dryserve.engines.real.worker.protocol import Failure, Launch, Price, Report, Serving, Setup
 from dryserve.errors import InputError
+from dryserve.files import prepare_folder
 from dryserve.live import DEFAULT_ANSWER_TOKENS
-from dryserve.report.files import prepare_folder, write_result
+from dryserve.report.files import write_result
 from dryserve.report.terminal import format_summary
 from dryserve.scenario.command import Command
 from dryserve.scenario.schema import Scenario

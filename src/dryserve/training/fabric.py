@@ -2,14 +2,14 @@
 
 from dryserve.catalog.hardware import Node
 from dryserve.errors import InputError
-from dryserve.network.exchange import Exchange, Inside, Phase, Use
-from dryserve.network.fabric import MAX_HOSTS, Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.scale_up_keys import resolve
+from dryserve.network.build import build_network
+from dryserve.network.collectives.exchange import Exchange, Inside, Phase, Use
+from dryserve.network.collectives.wired_node import WiredNode
+from dryserve.network.keys.fabric import MAX_HOSTS, Fabric
+from dryserve.network.keys.scale_up import resolve
 from dryserve.network.shared.domains import DomainWire
 from dryserve.network.shared.fabric import SharedFabric
-from dryserve.network.topology import Topology
-from dryserve.network.wired_node import WiredNode
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER, SECOND
 
 _SAMPLE_ROUNDS = 3

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from dryserve.network.fabric import ServingFabric
+from dryserve.network.keys.fabric import ServingFabric
 
 Size = Annotated[int, Meta(ge=1, le=1 << 17)]
 Amount = Annotated[int, Meta(ge=1, le=1 << 24)]

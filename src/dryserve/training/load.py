@@ -12,7 +12,7 @@ from dryserve.catalog.hardware import find_gpu
 from dryserve.catalog.model import GroupedAttention, Model, MoeMlp, StateMixer
 from dryserve.catalog.sources import find_config
 from dryserve.errors import InputError
-from dryserve.network.devices.gpu_keys import GpuParts
+from dryserve.network.keys.gpu import GpuParts
 from dryserve.scenario.conform import KeyProblem, conform, reworded
 from dryserve.scenario.draft import Draft, make_absolute
 from dryserve.scenario.fabric import serving_fabric

@@ -8,9 +8,9 @@ from msgspec import structs
 
 from dryserve.catalog.hardware import Node
 from dryserve.catalog.model import MoeMlp
-from dryserve.network.analytic import Collectives
-from dryserve.network.exchange import Exchange
-from dryserve.network.fabric import Fabric
+from dryserve.network.collectives.analytic import Collectives
+from dryserve.network.collectives.exchange import Exchange
+from dryserve.network.keys.fabric import Fabric
 from dryserve.training.job import Job
 
 if TYPE_CHECKING:
@@ -65,8 +65,8 @@ class Traffic:
 
     def deepep(self, mlp: MoeMlp, width: int, tokens: float) -> list[Transfer]:
         """A dispatch and a combine in normal mode, in 16 bits, for so many `tokens` on each rank."""
-        from dryserve.network.deepep import DeepEp
-        from dryserve.network.experts import Router, place
+        from dryserve.network.moe.deepep import DeepEp
+        from dryserve.network.moe.experts import Router, place
 
         ranks, node = self.ep.size, self._node_of(self._together(self.ep))
         placement = place(Router(mlp.experts, min(mlp.active, mlp.experts)), ranks, node.gpus, 0, False)

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from dryserve.errors import InputError
+from dryserve.files import write_files
 from dryserve.workload.files import PREPLAY_MARK
 from dryserve.workload.limits import MAX_DOCUMENT_BYTES, MAX_SPAN_NS, MAX_TOKENS
 
@@ -56,17 +57,7 @@ class Preplay(Struct, kw_only=True):
 
 
 def write_preplay(path: str, preplay: Preplay) -> None:
-    """An earlier file is replaced only once the new one is whole."""
-    draft = f"{path}.{os.getpid()}.part"
-    try:
-        with open(draft, "wb") as file:
-            file.writelines((PREPLAY_MARK, msgspec.msgpack.encode(preplay)))
-        os.replace(draft, path)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write this file ({error.strerror}). Choose another place.") from None
-    finally:
-        if os.path.exists(draft):
-            os.remove(draft)
+    write_files({path: (PREPLAY_MARK, msgspec.msgpack.encode(preplay))})
 
 
 def read_preplay(path: str) -> Preplay:

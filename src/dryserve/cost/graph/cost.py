@@ -14,8 +14,8 @@ from dryserve.cost.graph.tasks import Graph
 from dryserve.cost.physical import Curve
 from dryserve.cost.roofline import curve
 from dryserve.cost.scales import Scales
+from dryserve.network.collectives.exchange import Use
 from dryserve.network.devices.gpu import GpuBox
-from dryserve.network.exchange import Use
 from dryserve.units import MS, SECOND
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from msgspec import Meta, Struct
 from dryserve.cost.graph.run import run_graph
 from dryserve.cost.graph.tasks import Graph, Task, Timeline
 from dryserve.errors import InputError
+from dryserve.files import read_text
 from dryserve.network.devices.gpu import GpuBox
-from dryserve.units import MIB
 
 VERSION = 1
-MOST_BYTES = 64 * MIB
+MOST_MIB = 64
 MOST_TASKS = 200_000
 MOST_STREAMS = 16
 
@@ -34,29 +34,20 @@ def graph_text(graph: Graph, box: GpuBox) -> str:
 
 
 def replay(path: str) -> tuple[Graph, Timeline]:
+    text = read_text(path, MOST_MIB, "a graph")
     try:
-        saved = _read(path)
+        saved = _decode(text)
         graph = Graph(saved.tasks)
         return graph, run_graph(graph, saved.gpu)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def _read(path: str) -> _File:
+def _decode(text: str) -> _File:
     try:
-        with open(path, "rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    if len(data) > MOST_BYTES:
-        raise InputError(f"is larger than {MOST_BYTES // MIB} MiB, the limit for a graph.")
-    try:
-        text = data.decode("utf-8-sig")
         if (version := msgspec.json.decode(text, type=_Versioned, strict=False).version) != VERSION:
             raise InputError(f"has version {version}, and this dryserve reads version {VERSION}. Save it again.")
         saved = msgspec.json.decode(text, type=_File, strict=False)
-    except UnicodeDecodeError:
-        raise InputError("is not UTF-8 text. Save the file as UTF-8.") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"is not a graph as `dryserve graph --out` writes it: {error}.") from None
     if len({task.stream for task in saved.tasks}) > MOST_STREAMS:

@@ -10,8 +10,8 @@ from dryserve.cost.graph.layers import Piece
 from dryserve.cost.physical import Curve, PhysicalCost
 from dryserve.cost.roofline import Roofline, curve
 from dryserve.cost.scales import Scales
+from dryserve.network.collectives.exchange import Exchange
 from dryserve.network.devices.gpu import PortName
-from dryserve.network.exchange import Exchange
 
 _NUDGE = 0.1
 

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 from msgspec import structs
 
 from dryserve.catalog.hardware import NO_LINK, Gpu, Node, links
-from dryserve.network.devices.gpu_keys import GpuParts
-from dryserve.network.devices.keys import COPY_EFFICIENCY, Nic, Pcie
 from dryserve.network.devices.pcie import PcieLink
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.devices import COPY_EFFICIENCY, Nic, Pcie
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.gpu import GpuParts
 from dryserve.units import SECOND
 
 # A Grace CPU is reached over NVLink-C2C, not PCIe: 450 GB/s each way, with a 16-byte header to 256 of payload.

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from dryserve.catalog.hardware import Gpu, Node
 from dryserve.errors import InputError
 from dryserve.network.devices.box import build_box
-from dryserve.network.devices.gpu_keys import GpuParts, Sms
-from dryserve.network.fabric import Fabric
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.gpu import GpuParts, Sms
 
 NCCL_SMS = 24  # a channel holds an SM, and NCCL opens two for each of an A100's 12 links
 

@@ -5,8 +5,8 @@ from copy import copy
 
 from dryserve.network.base import Network
 from dryserve.network.devices.box import build_box
-from dryserve.network.fabric import Fabric, ServingFabric
-from dryserve.network.topology import Topology
+from dryserve.network.keys.fabric import Fabric, ServingFabric
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import SECOND
 
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from dryserve.network.base import Network
 from dryserve.network.devices.box import Box
 from dryserve.network.devices.contexts import ContextCache
-from dryserve.network.devices.keys import Nic, Pcie
 from dryserve.network.devices.pcie import PcieLink
 from dryserve.network.devices.queues import Queues, last_completion
-from dryserve.network.topology import Topology
+from dryserve.network.keys.devices import Nic, Pcie
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER, NS
 
 _DOORBELL_NS = {"host": 100, "proxy": 500, "gpu": 1000}

@@ -3,7 +3,7 @@
 from fractions import Fraction
 from math import ceil
 
-from dryserve.network.devices.keys import Pcie
+from dryserve.network.keys.devices import Pcie
 from dryserve.units import NS
 
 # Gigatransfers a second on a lane, and the share of them that the line code leaves.

@@ -3,7 +3,7 @@
 from dryserve.network.flow.records import BINS, DRAGONFLY_STATE, PIECES, STATE
 from dryserve.network.kernels.model import KernelNetwork
 from dryserve.network.kernels.records import HORIZON, MAX_HOPS
-from dryserve.network.topology import Topology
+from dryserve.network.topologies.clos import Topology
 
 EXACT_FLOWS = 128
 # With more in flight, rates stand until this share of the flows has ended,

@@ -10,7 +10,7 @@ from dryserve.errors import InputError
 from dryserve.network.base import Network
 from dryserve.network.kernels.native import load_kernel
 from dryserve.network.kernels.records import HORIZON, MAX_HOPS, NO_PATH, NO_ROOM
-from dryserve.network.topology import Topology
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER
 
 _INTEGER, _REAL = Struct("q").pack, Struct("d").pack

@@ -1,12 +1,12 @@
 """The packet kernel behind the Network seam."""
 
 from dryserve.errors import InputError
-from dryserve.network.fabric import Fabric
 from dryserve.network.kernels.model import KernelNetwork
 from dryserve.network.kernels.records import HORIZON, MAX_HOPS
+from dryserve.network.keys.fabric import Fabric
 from dryserve.network.packet.records import COUNTERS, DCQCN, DRAGONFLY_STATE, STATE
 from dryserve.network.packet.settings import kernel_settings
-from dryserve.network.topology import Topology
+from dryserve.network.topologies.clos import Topology
 
 MAX_HELD_PACKETS = 1 << 23
 _MAX_BUCKETS = (1 << 20) + 7  # a prime

@@ -5,8 +5,8 @@ from random import Random
 from typing import NamedTuple
 
 from dryserve.errors import InputError
-from dryserve.network.fabric import Fabric
-from dryserve.network.topology import Topology, bytes_per_ps
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.topologies.clos import Topology, bytes_per_ps
 from dryserve.units import MIB, UNLIMITED, US
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from dryserve.network.base import Network
-from dryserve.network.fabric import Fabric
-from dryserve.network.scale_up import scale_up_network
-from dryserve.network.scale_up_keys import Wiring
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.scale_up import Wiring
 from dryserve.network.shared.sites import Near
 from dryserve.network.shared.wire import Wire
+from dryserve.network.topologies.scale_up import scale_up_network
 from dryserve.units import MIB, NEVER, SECOND
 
 _LATENESS = 256  # an end is noticed after no more than the transfer's duration over this

@@ -13,14 +13,14 @@ from itertools import count
 import numpy as np
 
 from dryserve.network.base import Network
-from dryserve.network.exchange import Use
-from dryserve.network.fabric import Fabric
-from dryserve.network.scale_up_keys import Wiring
+from dryserve.network.collectives.exchange import Use
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.scale_up import Wiring
 from dryserve.network.shared.ledger import Ledger
 from dryserve.network.shared.samples import Samples
 from dryserve.network.shared.sites import DRAWS, Burst, Job, Near, Site, Step
 from dryserve.network.shared.wire import Wire
-from dryserve.network.topology import Topology
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import SECOND, US
 
 _WORTH_RESUMING = 100 * US  # the rest of a shorter exchange that is interrupted is not put on the wire

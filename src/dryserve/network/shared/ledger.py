@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from dryserve.network.exchange import Use
+from dryserve.network.collectives.exchange import Use
 from dryserve.network.flow.model import FlowNetwork
 from dryserve.network.shared.sites import Job, Near, Site
-from dryserve.network.topology import Topology
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import MIB, NEVER
 
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dryserve.network.exchange import Exchange, Use
-from dryserve.network.scale_up_keys import Wiring
+from dryserve.network.collectives.exchange import Exchange, Use
+from dryserve.network.keys.scale_up import Wiring
 from dryserve.network.shared.samples import Samples
 from dryserve.units import SECOND, US
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 
 from dryserve.network.base import Network
-from dryserve.network.fabric import Background
+from dryserve.network.keys.fabric import Background
 from dryserve.network.shared.sites import Near
-from dryserve.network.topology import bytes_per_ps
+from dryserve.network.topologies.clos import bytes_per_ps
 from dryserve.units import NEVER
 
 _WINDOW = 4  # messages that a background flow has on their way at most, so that it yields to a full link

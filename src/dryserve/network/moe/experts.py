@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dryserve.network.maxima import expected_most
+from dryserve.network.moe.maxima import expected_most
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from dryserve.errors import InputError
-from dryserve.network.fabric import MAX_HOSTS
-from dryserve.network.formats.text import MAX_MESSAGE_BYTES, MAX_PICOSECONDS, Line
-from dryserve.network.schedule import Operation, Schedule
+from dryserve.network.keys.fabric import MAX_HOSTS
+from dryserve.network.schedules.schedule import Operation, Schedule
+from dryserve.network.schedules.text import MAX_MESSAGE_BYTES, MAX_PICOSECONDS, Line
 
 _FIRED = ("send_done_trigger", "recv_done_trigger")
 _NOT_BUILT = ("prio", "msg")

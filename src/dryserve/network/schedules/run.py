@@ -1,70 +1,27 @@
 """What `dryserve net` computes: a schedule's flows on a fabric, summed up."""
 
 from collections.abc import Callable
-from heapq import heappop, heappush, nlargest
+from heapq import nlargest
 from math import ceil
 from typing import Any
 
 from dryserve.errors import InputError
 from dryserve.network.base import Network
-from dryserve.network.fabric import Fabric
-from dryserve.network.playback import Playback
-from dryserve.network.scale_up_keys import resolve
-from dryserve.network.schedule import Schedule
-from dryserve.network.topology import Topology
-from dryserve.units import NEVER, US
+from dryserve.network.build import build_network
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.scale_up import resolve
+from dryserve.network.schedules.playback import Playback
+from dryserve.network.schedules.schedule import Schedule
+from dryserve.network.topologies.clos import Topology
+from dryserve.units import US
 
 _QUANTILES = {"min": 0, "median": 0.5, "p99": 0.99, "max": 1}
 _LINKS_SHOWN = 5
 
 
-class _Alone(Network):
-    """The analytic model: each flow has its links to itself."""
-
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
-        self._arriving: list[tuple[int, int]] = []
-        self._started = 0
-
-    def start(self, source: int, target: int, size: float, now: int) -> int:
-        self._started += 1
-        sending = ceil(size / self._topology.line_rate - 1e-3)  # not up for the rounding of floats
-        heappush(self._arriving, (now + sending + self._topology.delay(source, target), self._started))
-        return self._started
-
-    def next_event(self) -> int:
-        return self._arriving[0][0] if self._arriving else NEVER
-
-    def advance(self, until: int) -> list[int]:
-        ended = []
-        while self.next_event() <= until:
-            ended.append(heappop(self._arriving)[1])
-        return ended
-
-
-def build_network(fabric: Fabric, topology: Topology) -> Network:
-    if fabric.nic or fabric.pcie:
-        from dryserve.network.devices.hosts import with_devices
-
-        return with_devices(fabric, topology, _build_model)
-    return _build_model(fabric, topology)
-
-
-def _build_model(fabric: Fabric, topology: Topology) -> Network:
-    if fabric.chosen_model == "analytic":
-        return _Alone(topology)
-    if fabric.chosen_model == "flow":
-        from dryserve.network.flow.model import FlowNetwork
-
-        return FlowNetwork(topology)
-    from dryserve.network.packet.model import PacketNetwork
-
-    return PacketNetwork(fabric, topology)
-
-
 def run_schedule(schedule: Schedule, fabric: Fabric, progress: Callable[[float], None] | None = None) -> dict[str, Any]:
     if fabric.scale_up is not None and (preset := fabric.scale_up.preset):
-        from dryserve.network.scale_up import scale_up_network
+        from dryserve.network.topologies.scale_up import scale_up_network
 
         wiring = resolve(fabric.scale_up, preset)
         if schedule.hosts > wiring.gpus:

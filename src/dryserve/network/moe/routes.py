@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dryserve.network.experts import Indices
+from dryserve.network.moe.experts import Indices
 
 # Each choice takes some 40 bytes while it is routed, and a wide prefill step has tens of millions.
 _CHOICES_AT_ONCE = 1 << 20

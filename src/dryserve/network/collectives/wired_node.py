@@ -8,7 +8,7 @@ from msgspec import structs
 from dryserve.catalog.hardware import Link, Node, links
 from dryserve.catalog.tables import field_names
 from dryserve.errors import InputError
-from dryserve.network.scale_up_keys import LINKS, PRESETS, ScaleUp, Wiring, own_preset, resolve
+from dryserve.network.keys.scale_up import LINKS, PRESETS, ScaleUp, Wiring, own_preset, resolve
 
 MOST_GPUS = 576
 

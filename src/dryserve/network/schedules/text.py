@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from dryserve.errors import InputError
-from dryserve.units import MIB
+from dryserve.files import read_text
 
-MAX_FILE_BYTES = 256 * MIB
+MOST_FILE_MIB = 256
 MAX_MESSAGE_BYTES = 1 << 40
 MAX_PICOSECONDS = 10**17
 
+_LINE_END = re.compile(r"\r\n?")
 _COMMENT = re.compile(r"(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 
 
@@ -54,14 +55,6 @@ class Line(Struct, frozen=True):
 
 def read_lines(path: str) -> Iterator[Line]:
     """Those that hold anything but a comment."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_BYTES + 1)
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8; a compiled GOAL file is not read.") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    if len(text) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: is larger than {MAX_FILE_BYTES // MIB} MiB, the limit. Split it.")
-    text = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), text)
+    text = read_text(path, MOST_FILE_MIB, "a schedule or topology", "Split it.")
+    text = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), _LINE_END.sub("\n", text))
     return (Line(path, number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from math import ceil
 
 from dryserve.errors import InputError
-from dryserve.network.fabric import Fabric, Link
+from dryserve.network.keys.fabric import Fabric, Link
 from dryserve.units import US
 
 MAX_UPLINKS = 1 << 19
@@ -23,7 +23,7 @@ class Topology:
     def __new__(cls, fabric: Fabric | None = None, *_: object, **__: object) -> "Topology":
         """Whoever asks for a topology gets the kind that the fabric names."""
         if fabric and fabric.chosen_topology == "dragonfly":
-            from dryserve.network.dragonfly import DragonflyTopology
+            from dryserve.network.topologies.dragonfly import DragonflyTopology
 
             return super().__new__(DragonflyTopology)
         return super().__new__(cls)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from math import ceil
 
 from dryserve.errors import InputError
-from dryserve.network.dragonfly_keys import MAX_PORTS, Dragonfly
-from dryserve.network.fabric import Fabric, Link
 from dryserve.network.kernels.records import MAX_HOPS
-from dryserve.network.topology import MAX_UPLINKS, Topology, bytes_per_ps
+from dryserve.network.keys.dragonfly import MAX_PORTS, Dragonfly
+from dryserve.network.keys.fabric import Fabric, Link
+from dryserve.network.topologies.clos import MAX_UPLINKS, Topology, bytes_per_ps
 from dryserve.units import US
 
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from dryserve.network.fabric import MAX_HOSTS
-from dryserve.network.formats.text import MAX_MESSAGE_BYTES, MAX_PICOSECONDS, Line
-from dryserve.network.schedule import ANY, Operation, Schedule
+from dryserve.network.keys.fabric import MAX_HOSTS
+from dryserve.network.schedules.schedule import ANY, Operation, Schedule
+from dryserve.network.schedules.text import MAX_MESSAGE_BYTES, MAX_PICOSECONDS, Line
 from dryserve.units import NS
 
 _MESSAGE = re.compile(r"(send|recv) (\S+?) ?b (to|from) (\S+)(.*)")

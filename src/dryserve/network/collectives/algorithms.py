@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from dryserve.catalog.hardware import Link, Protocol, links, nic_protocols
 from dryserve.errors import InputError
-from dryserve.network.exchange import Inside, Phase
-from dryserve.network.rails import Flow, Rails
+from dryserve.network.collectives.exchange import Inside, Phase
+from dryserve.network.collectives.rails import Flow, Rails
 
 NIC_EFFICIENCY = 0.9  # the payload's share of the line rate
 MOST_ROUNDS = 30  # a longer ring sends several of its steps as one round

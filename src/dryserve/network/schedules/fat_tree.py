@@ -3,7 +3,7 @@
 from typing import Any
 
 from dryserve.errors import InputError
-from dryserve.network.formats.text import Line, read_lines
+from dryserve.network.schedules.text import Line, read_lines
 
 _HEADER = ("nodes", "tiers", "podsize")
 _NOT_BUILT = ("queue_up", "queue_down")

@@ -11,11 +11,11 @@ from msgspec import Struct
 from dryserve.catalog.hardware import Node
 from dryserve.catalog.tables import read_table
 from dryserve.errors import InputError
-from dryserve.network.exchange import Exchange, Inside, Phase
-from dryserve.network.experts import Floats, Indices, Loads, Placement
-from dryserve.network.maxima import expected_most
-from dryserve.network.rails import Flow
-from dryserve.network.routes import Routed
+from dryserve.network.collectives.exchange import Exchange, Inside, Phase
+from dryserve.network.collectives.rails import Flow
+from dryserve.network.moe.experts import Floats, Indices, Loads, Placement
+from dryserve.network.moe.maxima import expected_most
+from dryserve.network.moe.routes import Routed
 
 _SCALE_BYTES = 4 / 128  # for each FP8 value
 _HEADER_BYTES = 16

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from dryserve.network.devices.gpu_keys import GpuParts
-from dryserve.network.devices.keys import Nic, Pcie, nic_conflict, pcie_conflict
-from dryserve.network.dragonfly_keys import Dragonfly
-from dryserve.network.scale_up_keys import ScaleUp
+from dryserve.network.keys.devices import Nic, Pcie, nic_conflict, pcie_conflict
+from dryserve.network.keys.dragonfly import Dragonfly
+from dryserve.network.keys.gpu import GpuParts
+from dryserve.network.keys.scale_up import ScaleUp
 
 MAX_HOSTS = 65_536
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from dryserve.errors import InputError
 from dryserve.network.base import Network
-from dryserve.network.fabric import Fabric
-from dryserve.network.open_loop import build_network
-from dryserve.network.scale_up_keys import Wiring
-from dryserve.network.topology import Topology
+from dryserve.network.build import build_network
+from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.scale_up import Wiring
+from dryserve.network.topologies.clos import Topology
 
 _MESH_TRAIN_BYTES = 4096
 _AT_ONCE = 1e6  # bytes in a picosecond

@@ -5,9 +5,9 @@ from functools import cached_property
 from math import inf, log2
 
 from dryserve.catalog.hardware import Node
-from dryserve.network.algorithms import NIC_EFFICIENCY, Algorithm, Algorithms, Round
-from dryserve.network.exchange import Exchange, Inside, Phase
-from dryserve.network.rails import Rails
+from dryserve.network.collectives.algorithms import NIC_EFFICIENCY, Algorithm, Algorithms, Round
+from dryserve.network.collectives.exchange import Exchange, Inside, Phase
+from dryserve.network.collectives.rails import Rails
 
 __all__ = ["NIC_EFFICIENCY", "Collective", "Collectives", "nic_rate"]
 

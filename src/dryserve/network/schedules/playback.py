@@ -9,7 +9,7 @@ from msgspec import Struct
 from dryserve.errors import InputError
 from dryserve.network.base import Network
 from dryserve.network.kernels.records import HORIZON
-from dryserve.network.schedule import ANY, Schedule
+from dryserve.network.schedules.schedule import ANY, Schedule
 from dryserve.units import NEVER
 
 

@@ -3,10 +3,10 @@
 from itertools import chain
 
 from dryserve.errors import InputError
-from dryserve.network.formats.goal import read_goal
-from dryserve.network.formats.matrix import read_matrix
-from dryserve.network.formats.text import read_lines
-from dryserve.network.schedule import Schedule
+from dryserve.network.schedules.goal import read_goal
+from dryserve.network.schedules.matrix import read_matrix
+from dryserve.network.schedules.schedule import Schedule
+from dryserve.network.schedules.text import read_lines
 
 
 def read_flows(path: str) -> Schedule:

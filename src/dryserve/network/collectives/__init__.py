@@ -1,0 +1,1 @@
+"""What a collective costs, and the flows that it is made of."""

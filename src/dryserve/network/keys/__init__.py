@@ -1,0 +1,1 @@
+"""The keys of `network`, and which of them go together."""

@@ -1,0 +1,1 @@
+"""What `dryserve net` reads, and running it open loop."""
