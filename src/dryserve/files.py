@@ -1,7 +1,9 @@
 """Reading a user's file within a limit, and writing results so that no earlier one is lost."""
 
 import os
+import stat
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 import msgspec
 
@@ -54,27 +56,64 @@ def prepare_folder(folder: str) -> None:
 
 def check_place(path: str) -> None:
     """Call before a run, so that a bad path does not cost one."""
+    folder = os.path.dirname(_behind_links(path)) or "."
     if os.path.isdir(path):
-        raise InputError(f"{path}: cannot write this file, as it is a folder. Choose another place.")
-    if not os.path.isdir(os.path.dirname(path) or "."):
-        raise InputError(f"{path}: cannot write this file, as its folder does not exist. Choose another place.")
+        raise _unwritable(path, "it is a folder")
+    if os.path.exists(path) and not os.access(path, os.W_OK):
+        raise _unwritable(path, "it is read-only")
+    if _stream(path) is not None:
+        return
+    if not os.path.isdir(folder):
+        raise _unwritable(path, "its folder does not exist")
+    if not os.access(folder, os.W_OK):
+        raise _unwritable(path, "its folder is read-only")
 
 
 def write_files(files: Mapping[str, Contents]) -> None:
-    """Earlier files are replaced only once all the new ones are whole."""
+    """Earlier files are replaced only once all the new ones are whole. Links to them and their permissions stay."""
     for path in files:
         check_place(path)
-    drafts = {path: f"{path}.{os.getpid()}.part" for path in files}
+    drafts = {path: f"{_behind_links(path)}.{os.getpid()}.part" for path in files if _stream(path) is None}
     try:
         for path, pieces in files.items():
-            with open(drafts[path], "wb") as file:
-                file.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
+            _write(path, drafts.get(path), pieces)
         with uninterrupted():  # or new files would lie beside old ones
             for path, draft in drafts.items():
-                os.replace(draft, path)
+                os.replace(draft, _behind_links(path))
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise InputError(f"{path}: cannot write this file ({error.strerror}). Choose another place.") from None
     finally:
         for draft in drafts.values():
-            if os.path.exists(draft):
+            with suppress(OSError):
                 os.remove(draft)
+
+
+def _write(path: str, draft: str | None, pieces: Contents) -> None:
+    place = draft or _stream(path) or path
+    with open(place, "wb", closefd=isinstance(place, str)) as file:
+        if draft:
+            with suppress(OSError):  # no earlier file, or a file system without permissions
+                os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
+        file.writelines(piece.encode() if isinstance(piece, str) else piece for piece in pieces)
+
+
+def _stream(path: str) -> str | int | None:
+    """What to open where `path` cannot be replaced: a pipe, a device, or this process's own output."""
+    with suppress(OSError):
+        found = os.stat(path)
+        if not stat.S_ISREG(found.st_mode):
+            return path
+        for descriptor in (1, 2):  # as with `/dev/stdout > FILE`; opened again, it would be written from its start
+            if os.path.samestat(found, os.fstat(descriptor)):
+                return descriptor
+    return None
+
+
+def _behind_links(path: str) -> str:
+    return os.path.realpath(path) if os.path.islink(path) else path
+
+
+def _unwritable(path: str, reason: str) -> InputError:
+    return InputError(f"{path}: cannot write this file, as {reason}. Choose another place.")

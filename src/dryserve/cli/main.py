@@ -9,6 +9,7 @@ from io import TextIOWrapper
 from typing import NoReturn
 
 from dryserve.errors import InputError, did_you_mean
+from dryserve.runtime import Stopped, stoppable
 
 # Each command is a module of this package, with `add_arguments` and `main`.
 _GROUPS = {
@@ -44,7 +45,8 @@ _GROUPS = {
 COMMANDS = {name: purpose for group in _GROUPS.values() for name, purpose in group.items()}
 _EXAMPLE = "dryserve run --gpu h100-sxm --trace monday.jsonl -- vllm serve Qwen/Qwen3-8B -tp 2"
 _FOOTER = """dryserve COMMAND --help lists a command's options, and dryserve --version gives the release.
-The exit status is 0 for a result, 2 for bad input, 130 after Ctrl-C, and 1 where verify finds a difference."""
+The exit status is 0 for a result, 2 for bad input, 1 where verify finds a difference,
+and 128 + the signal after Ctrl-C (130), SIGTERM (143) or SIGHUP (129)."""
 
 
 class _Parser(ArgumentParser):
@@ -56,11 +58,14 @@ def main(words: list[str] | None = None) -> int:
     _encode_output(errors="backslashreplace")  # users' names may be in a script that the locale lacks
     try:
         try:
-            return _dispatch(sys.argv[1:] if words is None else words)
+            with stoppable():
+                return _dispatch(sys.argv[1:] if words is None else words)
         finally:
             sys.stdout.flush()
     except InputError as error:
         return _refuse(str(error))
+    except Stopped as stop:
+        return 128 + stop.number
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as under `| head`
