@@ -20,6 +20,7 @@ class Run:
         self.sent: i64 = 0  # up to which token it has been part of a request
         self.answers: i64 = 0  # how many requests have this run as their text
         self.label: i64 = -1  # what a router hashes in place of its tokens
+        self.sent_to = 0  # a bit for each replica to which a router that reads caches has sent it
         self.versions: Versions | None = None
         self._pairs: Run | None = None
 
