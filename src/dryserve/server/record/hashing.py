@@ -10,7 +10,7 @@ from time import perf_counter
 from dryserve.workload.recorded import BLOCK_BYTES, HASH_CHARS
 
 _DIGEST_BYTES = HASH_CHARS * 3 // 4
-_STRETCH_BYTES = 16 * BLOCK_BYTES
+_STRETCH_BYTES = 64 * BLOCK_BYTES
 _SHORTEST_TURN_S = 30e-6
 _ENDS_KEPT = 200_000  # a chat request has two
 
@@ -20,31 +20,26 @@ class Chain:
 
     def __init__(self, state: blake2b) -> None:
         self.state = state
-        self.head = state.digest()
+        self.heads = [state.digest()]  # before any block, and after each closed one
         self.tail = b""
-        self.closed_bytes = 0
-        self.digests: list[bytes] = []
+        self.size = 0
         self.ends: list[tuple[int, int, bool]] = []  # of earlier texts within it: byte, request, with its answer
 
-    @property
-    def size(self) -> int:
-        return self.closed_bytes + len(self.tail)
-
-    def digest(self, tail_bytes: int = BLOCK_BYTES) -> bytes:
+    def digest(self, more: bytes) -> bytes:
         state = self.state.copy()
-        state.update(self.tail[:tail_bytes])
+        state.update(more)
         return state.digest()
 
     def close_block(self) -> None:
         if self.tail:
             self.state.update(self.tail)
-            self.closed_bytes += len(self.tail)
-            self.head, self.tail = self.state.digest(), b""
-            self.digests.append(self.head)
-            self.state.update(b"\xff")  # Blocks vary in size, and no UTF-8 text has this byte.
+            self.heads.append(self.state.digest())
+            if len(self.tail) < BLOCK_BYTES:
+                self.state.update(b"\xff")  # ends a short block: no UTF-8 text has this byte
+            self.tail = b""
 
     def hashes(self) -> str:
-        return urlsafe_b64encode(b"".join(self.digests) + (self.digest() if self.tail else b"")).decode()
+        return urlsafe_b64encode(b"".join(self.heads[1:]) + (self.digest(self.tail) if self.tail else b"")).decode()
 
 
 class Hasher:
@@ -67,26 +62,31 @@ class Hasher:
         return urlsafe_b64encode(blake2b(data, key=self._key, digest_size=9, person=b"name").digest()).decode()
 
     async def add(self, chain: Chain, data: bytes, new_part: bool) -> None:
-        if new_part and data:
+        if not data:
+            return
+        if new_part:
             chain.close_block()
-        first = -len(chain.tail) % BLOCK_BYTES
-        if first and data:
-            chain.tail += data[:first]
-            self._link(chain)
-        for start in range(first, len(data), _STRETCH_BYTES):
-            for at in range(start, min(len(data), start + _STRETCH_BYTES), BLOCK_BYTES):
-                chain.close_block()
-                chain.tail = data[at : at + BLOCK_BYTES]
-                if chain.head in self._tails:
-                    self._link(chain)
+        origin, data = chain.size - len(chain.tail), chain.tail + data
+        last = (len(data) - 1) // BLOCK_BYTES * BLOCK_BYTES
+        update, digest, heads, tails = chain.state.update, chain.state.digest, chain.heads, self._tails
+        for start in range(0, last, _STRETCH_BYTES):
+            for at in range(start, min(last, start + _STRETCH_BYTES), BLOCK_BYTES):  # most of the proxy's time
+                block = data[at : at + BLOCK_BYTES]
+                if heads[-1] in tails:
+                    self._link(chain, block, origin + at)
+                update(block)
+                heads.append(digest())
             if perf_counter() > self._turn_ends:
                 await self._give_way()
+        chain.tail, chain.size = data[last:], origin + len(data)
+        self._link(chain, chain.tail, origin + last)
 
     def remember(self, chain: Chain, request: int, holds_answer: bool) -> None:
         """A later prompt that begins with the text so far continues this request."""
-        self._ends[digest := chain.digest()] = request, holds_answer
+        digest, head = chain.digest(chain.tail), chain.heads[-1]
+        self._ends[digest] = request, holds_answer
         self._ends.move_to_end(digest)
-        self._tails[chain.head] = self._tails.pop(chain.head, 0) | 1 << len(chain.tail)
+        self._tails[head] = self._tails.pop(head, 0) | 1 << len(chain.tail)
         for table in (self._ends, self._tails):
             if len(table) > self._ends_kept:
                 table.popitem(last=False)
@@ -98,8 +98,9 @@ class Hasher:
         now = perf_counter()
         self._turn_ends = now + max(_SHORTEST_TURN_S, (now - paused) / 3)
 
-    def _link(self, chain: Chain) -> None:
-        sizes = self._tails.get(chain.head, 0)
-        for size in range(1, len(chain.tail) + 1):
-            if sizes >> size & 1 and (end := self._ends.get(chain.digest(size))):
-                chain.ends.append((chain.closed_bytes + size, *end))
+    def _link(self, chain: Chain, block: bytes, start: int) -> None:
+        """Notes the earlier texts that end within the chain's next block."""
+        sizes = self._tails.get(chain.heads[-1], 0)
+        for size in range(1, min(len(block) + 1, sizes.bit_length())):
+            if sizes >> size & 1 and (end := self._ends.get(chain.digest(block[:size]))):
+                chain.ends.append((start + size, *end))

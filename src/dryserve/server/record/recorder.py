@@ -19,6 +19,7 @@ _MODEL = re.compile(r"[\w./:@+-]{1,200}")
 _ADAPTER = re.compile(r"[\w.+-]{1,200}")  # a name; a path is hashed
 _BACKLOG_BYTES = 256 << 20
 _EXCHANGE_BYTES = 4096
+_HEAD_START_S = 0.003  # for a client that was woken on this core to read its reply, before hashing takes the core
 
 
 class Exchange(Struct):
@@ -58,6 +59,8 @@ class Recorder:
     async def work(self) -> None:
         """One at a time, so that an answer is known before the turn that sends it back."""
         while exchange := await self._queue.get():
+            if (early := exchange.end + _HEAD_START_S - time.perf_counter()) > 0:
+                await asyncio.sleep(early)
             try:
                 await self._record(exchange)
             except Exception as error:  # Its message may quote the request.
