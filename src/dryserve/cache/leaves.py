@@ -31,11 +31,12 @@ class Node:
         self.locks: i64 = 0  # requests that end here, and locked children
         self.slot: i64 = -1  # in the heap of leaves
 
-    def twin(self, text: Run, end: i64) -> "Node":
-        return Node(self.parent, self.key, text, self.start, end, self.born)
+    def new_child(self, key: Run, text: Run, end: i64, born: i64) -> "Node":
+        return Node(self, key, text, self.end, end, born)
 
     def upper_half(self, token: i64) -> "Node":
-        upper = self.twin(self.text.at(token - 1), token)
+        assert self.parent is not None
+        upper = self.parent.new_child(self.key, self.text.at(token - 1), token, self.born)
         upper.worth = self.worth
         upper.rated = self.rated
         upper.locks = 1 if self.locks else 0

@@ -35,9 +35,9 @@ class RadixCache:
         node, shared = self._walk(runs, tokens, True)
         return self._split(node, shared) if shared < node.end else node
 
-    def refresh(self, runs: list[Run], tokens: i64) -> None:
-        """Count a waiting request's prefix as used."""
-        self.match(runs, tokens)
+    def reached(self, matched: Node) -> i64:
+        """How much of the text the last match found in the tree, whether or not a request can go on from there."""
+        return matched.end + self.host_hit
 
     def peek(self, runs: list[Run], tokens: i64) -> i64:
         """How much `match` would find, without changing anything."""
@@ -108,14 +108,15 @@ class RadixCache:
 
     def _leaf(self, parent: Node, runs: list[Run], end: i64) -> Node:
         key = self._key(parent, runs)
-        return Node(parent, key, last_run(runs, key, end), parent.end, end, self._clock)
+        text = runs[_depth_at(runs, key.depth, end - 1)]
+        if self.grown is not None:
+            self.grown.append(text)
+        return parent.new_child(key, text, end, self._clock)
 
     def _grow(self, node: Node, runs: list[Run], end: i64) -> Node:
         leaf = self._leaf(node, runs, end)
         self._adopt(node, leaf)
         self.evictable += end - node.end
-        if self.grown is not None:
-            self.grown.append(leaf.text)
         return leaf
 
     def _evict(self, leaf: Node) -> None:
@@ -166,11 +167,6 @@ def parent_of(node: Node) -> Node:
     parent = node.parent
     assert parent is not None
     return parent
-
-
-def last_run(runs: list[Run], key: Run, end: i64) -> Run:
-    """Of a node that begins with `key`."""
-    return runs[_depth_at(runs, key.depth, end - 1)]
 
 
 def _depth_at(runs: list[Run], depth: i64, token: i64) -> i64:

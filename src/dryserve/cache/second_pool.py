@@ -6,7 +6,7 @@ from mypy_extensions import i64
 
 from dryserve.cache.eviction import Lru
 from dryserve.cache.leaves import Node
-from dryserve.cache.radix import RadixCache, last_run, parent_of
+from dryserve.cache.radix import RadixCache, parent_of
 from dryserve.workload.request import Run
 
 
@@ -18,8 +18,8 @@ class HybridNode(Node):
         self.older: HybridNode | None = None  # among those that keep something
         self.newer: HybridNode | None = None
 
-    def twin(self, text: Run, end: i64) -> Node:
-        return HybridNode(self.parent, self.key, text, self.start, end, self.born)
+    def new_child(self, key: Run, text: Run, end: i64, born: i64) -> Node:
+        return HybridNode(self, key, text, self.end, end, born)
 
 
 class SecondPoolCache(RadixCache):
@@ -44,6 +44,9 @@ class SecondPoolCache(RadixCache):
         self._use(best)
         self._touch_path(best)
         return best
+
+    def reached(self, matched: Node) -> i64:
+        return self.reach
 
     def second_room(self) -> i64:
         return self.second_free + self.second_evictable
@@ -89,10 +92,6 @@ class SecondPoolCache(RadixCache):
         while node.end:
             self._touch(node, self._clock)
             node = parent_of(node)
-
-    def _leaf(self, parent: Node, runs: list[Run], end: i64) -> Node:
-        key = self._key(parent, runs)
-        return HybridNode(parent, key, last_run(runs, key, end), parent.end, end, self._clock)
 
     def _evict(self, leaf: Node) -> None:
         node = cast(HybridNode, leaf)

@@ -15,6 +15,11 @@ class WindowCache(SecondPoolCache):
         super().__init__(tokens, page_size, policy, window_tokens)
         self.window = window
 
+    def splits(self, runs: list[Run], tokens: i64) -> bool:
+        """Whether a match would split a node."""
+        node, cached = self._walk(runs, tokens, False)
+        return cached < node.end
+
     def pin_window(self, last: Node) -> i64:
         """Whole nodes, back to the returned token."""
         node = cast(HybridNode, last)

@@ -32,6 +32,7 @@ class Listener:
     def __init__(self, wants_steps: bool = False) -> None:
         self.wants_steps = wants_steps
         self.wants_tokens = False  # only for an engine without spans; its requests can then be cancelled too
+        self.wants_first_tokens = False  # on time: an engine's `next_event` then never lies past one
         self.steps_from = 0  # it may be spared the steps outside this time
         self.steps_until = NEVER
 

@@ -13,10 +13,7 @@ from dryserve.cost.base import Batch, Cost
 from dryserve.engines.base import Row
 from dryserve.engines.door import Door
 from dryserve.engines.roster import Roster
-from dryserve.engines.sequence import (
-    OpenStep,
-    Step,
-)
+from dryserve.engines.sequence import OpenStep, Step
 from dryserve.engines.server import gap
 from dryserve.engines.span import Span
 from dryserve.metrics.meter import Meter
@@ -126,6 +123,8 @@ class FastEngine(Roster):
             return self.now
         if self.idle or self.led:
             return NEVER
+        if self.stops_at_first_tokens and self._in_flight and self._ridden.rows:
+            return self.now + 1  # a rider's first token is in flight
         if self._plan_span() and self._span.steps > 1:
             return self._span.last_scheduled_at() + 1
         return self.now + 1

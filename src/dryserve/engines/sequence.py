@@ -22,6 +22,7 @@ class Sequence(Outcome):
     def __init__(self, request: Request, now: int, max_tokens: i64) -> None:
         super().__init__(request, now)
         self.input_tokens = request.input_tokens
+        self.adapter = "" if request.extras is None else request.extras.adapter
         self.max_tokens = max_tokens  # all that a policy may know of the answer's length
         self.length: i64 = min(request.output_tokens, max_tokens)
         self.fate: i64 = COMPLETED  # its status, once it has that many

@@ -39,6 +39,7 @@ class Server(Engine):
         self.unfinished: i64 = 0
         self.prefilling_tokens: i64 = 0  # in the prompts of requests that have had no token yet
         self.logs_steps = False
+        self.stops_at_first_tokens = False  # whether `next_event` does
         self.listeners: list[Listener] = []
         self.make_tallies: Callable[[], list[Tally]] | None = None  # called for the first request with extras
         self.acceptance: Acceptance | None = None  # under speculation
@@ -54,6 +55,7 @@ class Server(Engine):
     def listen(self, listener: Listener) -> None:
         self.listeners.append(listener)
         self.logs_steps = self.logs_steps or listener.wants_steps
+        self.stops_at_first_tokens = self.stops_at_first_tokens or listener.wants_first_tokens
         if listener.wants_tokens:
             self._reader = listener
 

@@ -1,186 +1,200 @@
 """dfs-weight and shortest-prefill-first, which match every waiting request at every pass however many there are.
 
-Requests that branch off the same text at the same token, into runs that nothing else has, all match alike. Of such a
-band, only the first in the queue can split a node and only the last decides recency, so the rest need no match.
+Requests that branch off the same text at the same token, into runs that the cache does not have, all match alike. Of
+such a band, only the first in the queue can split a node and only the last decides recency, so the rest need no match.
 """
 
-from bisect import bisect_left, insort
-from heapq import heapify, heappop, heappush
+from bisect import bisect_left
+from heapq import heapify, heappop, heapreplace
+from typing import Final
 
 from mypy_extensions import i64
 
 from dryserve.cache.leaves import Node
 from dryserve.cache.radix import RadixCache
-from dryserve.engines.sglang.queue import WaitingQueue, depth_first, follows
-from dryserve.engines.sglang.sequence import SglangSequence
+from dryserve.cache.window_tree import WindowCache
+from dryserve.engines.sequence import Sequence
+from dryserve.engines.sglang.line import Line, request_at
+from dryserve.engines.sglang.queue import SORTED, WaitingQueue
+from dryserve.engines.sglang.sequence import Place, SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.workload.request import Run
 
-Branch = tuple[Run | None, int]  # a text, and the token at which others leave it
+Branch = tuple[str, Run | None, int, int]  # an adapter, a text, the token at which members leave it, and a kind
+_OWN: Final = 0  # they go on in runs of their own
+_WHOLE: Final = 1  # they end there
+SETTLED: Final = 2  # as the first, and their starts differ, so the tier says once and for all whether they follow
 
 
 class Band:
-    def __init__(self, node: Node, tier: i64) -> None:
-        self.members: list[SglangSequence] = []  # in the queue's order
+    def __init__(self, node: Node, matched: i64, tier: i64) -> None:
+        self.members = Line()  # each at (length, ticket), its length being 0 unless the shortest go first
         self.node = node  # where they matched at the last sort
+        self.matched = matched  # tokens, those on the host included
         self.tier = tier  # lower ones come first, and the members of equal ones mingle
         self.branch: Branch | None = None  # None where no others may join
 
+    def first(self) -> SglangSequence:
+        return request_at(self.members.at(0))
+
+    def last(self) -> SglangSequence:
+        return request_at(self.members.last())
+
+    def settled(self) -> bool:
+        return self.branch is not None and self.branch[3] == SETTLED
+
+    def in_queue(self, member: Place) -> Place:
+        return SORTED, self.tier, max(member[0] - self.matched, 1), member[1], member[2]
+
 
 class BandedQueue(WaitingQueue):
-    """Its order is that of the bands' members, and then the newcomers. `sequences` is only its start."""
+    """Its order is that of the bands' members. Only newcomers stand in the queue's own line."""
 
-    def __init__(self, cache: RadixCache, settings: SglangSettings, seed: int) -> None:
-        super().__init__(cache, settings, seed)
-        self._newcomers: dict[SglangSequence, None] = {}  # since the last sort
+    def __init__(self, cache: RadixCache, settings: SglangSettings) -> None:
+        super().__init__(cache, settings)
         self._bands: dict[Band, None] = {}
         self._band_of: dict[SglangSequence, Band] = {}
-        self._owners: dict[Run, SglangSequence] = {}  # of the runs that the bands take to be private
-        self._users: dict[Run, int] = {}  # how many waiting requests have each run
+        self._own: dict[SglangSequence, Run] = {}  # the run that its band takes the cache not to have
+        self._owners: dict[Run, dict[SglangSequence, None]] = {}
         self._grown: list[Run] = []
         cache.grown = self._grown
 
     def remove(self, sequence: SglangSequence) -> None:
-        if sequence in self._newcomers:
-            del self._newcomers[sequence]
-        else:
+        if sequence in self._band_of:
+            self.size -= 1
+            self._disown(sequence)
             self._leave(sequence)
-        for run in sequence.runs:
-            self._users[run] -= 1
-            if not self._users[run]:
-                del self._users[run]
-        if sequence in self.sequences:
-            self.sequences.remove(sequence)
-        self.size -= 1
+        else:
+            super().remove(sequence)
 
-    def next_to_try(self, at: i64) -> i64:
-        self._work_out(at + 1)
-        return at
+    def sort(self, running: list[Sequence]) -> None:
+        self._hear_of_growth()
+        if self.size == 0:
+            return
+        visits = self._visits()
+        for one in self._take_newcomers():
+            self._join(one, Band(one.node, 0, 0), self._first_place(one))
+            visits.append(one)
+        reaches: dict[SglangSequence, int] = {}  # of those that are free to join a band
+        for one in visits:
+            one.match(self._cache, one.known())
+            band = self._band_of[one]
+            band.node, band.matched = one.node, one.node.end + one.host_hit
+            if band.members.size == 1 and not band.settled():
+                reaches[one] = self._cache.reached(one.node)
+        self._rank(visits, reaches)
+        self._merge_alike()
 
-    def _put(self, sequence: SglangSequence) -> None:
-        self._newcomers[sequence] = None
-        for run in sequence.runs:
-            self._users[run] = self._users.get(run, 0) + 1
-        self._publish(sequence.runs)
+    def start(self, count: i64, adapters: list[str] | None = None) -> list[SglangSequence]:
+        bands = [band for band in self._bands if adapters is None or band.first().adapter in adapters]
+        heads = [(band.in_queue(band.members.at(0)), 1, band) for band in bands]
+        heapify(heads)
+        sequences: list[SglangSequence] = []
+        while heads and len(sequences) < count:
+            place, read, band = heads[0]
+            sequences.append(request_at(place))
+            if read < band.members.size:
+                heapreplace(heads, (band.in_queue(band.members.at(read)), read + 1, band))
+            else:
+                heappop(heads)
+        return sequences + super().start(count - len(sequences), adapters)
 
-    def _sort_by_cache(self) -> None:
+    def place(self, sequence: SglangSequence) -> Place:
+        band = self._band_of.get(sequence)
+        return sequence.place if band is None else band.in_queue(sequence.place)
+
+    def _first_place(self, newcomer: SglangSequence) -> Place:
+        raise NotImplementedError
+
+    def _rank(self, visits: list[SglangSequence], reaches: dict[SglangSequence, int]) -> None:
+        """Give the bands their tiers, and those that are alone their branches."""
+        raise NotImplementedError
+
+    def _hear_of_growth(self) -> None:
         if self._owners:
             for text in self._grown:
-                self._publish(text.lineage())
+                for run in text.lineage():
+                    if run in self._owners:
+                        for owner in list(self._owners[run]):
+                            self._single_out(owner)
         self._grown.clear()
-        ends = [band.members[0] for band in self._bands]
-        ends.extend([band.members[-1] for band in self._bands if len(band.members) > 1])
-        ends.sort(key=self._order)
-        ends.extend(self._newcomers)
-        # Under dfs-weight, a newcomer stays behind all that were at its node before, so it starts in a new band.
-        joinable = {band.branch: band for band in self._bands if self.shortest_first and band.branch is not None}
-        for sequence in ends:
-            sequence.match(self._cache, sequence.known())
-            if sequence in self._newcomers:
-                self._join(sequence, self._band_for(sequence, joinable))
-            self._band_of[sequence].node = sequence.node
-        self._newcomers.clear()
-        if self.shortest_first:
-            self._put_followers_last(ends)
-        else:
-            self._rank_depth_first()
-        self.sequences.clear()
-        self._work_out(1)
 
-    def _put_followers_last(self, ends: list[SglangSequence]) -> None:
-        """The unmatched members of a band fare like its last, but its first may lead them."""
-        starts: set[Run] = set()
-        tiers = [int(follows(sequence, starts)) for sequence in ends]
-        for at, sequence in enumerate(ends):
-            self._band_of[sequence].tier = tiers[at]
-        for at, sequence in enumerate(ends):
-            if self._band_of[sequence].tier != tiers[at]:
-                self._single_out(sequence).tier = tiers[at]
+    def _visits(self) -> list[SglangSequence]:
+        """The members whose matches leave a trace, in the queue's order."""
+        crowded = [band for band in self._bands if band.members.size > 1]
+        visits = [band.first() for band in self._bands]
+        if crowded and isinstance(self._cache, WindowCache):
+            # Half of a node keeps the window's recency from before the split, so the last use before that counts too.
+            splits = [self.place(one) for one in visits if self._cache.splits(one.runs, one.known() - one.lag)]
+            visits.extend([_last_before(band, place) for place in splits for band in crowded])
+        visits.extend([band.last() for band in crowded])
+        return sorted(dict.fromkeys(visits), key=self.place)
 
-    def _rank_depth_first(self) -> None:
-        """Those at one node keep the order that they had."""
-        counts: dict[Node, int] = {}
-        for band in self._bands:
-            counts[band.node] = counts.get(band.node, 0) + len(band.members)
-        places = {node: place for place, node in enumerate(depth_first(counts, self._cache.root))}
-        tiers: dict[tuple[int, int], list[Band]] = {}
-        for band in self._bands:
-            tiers.setdefault((places[band.node], band.tier), []).append(band)
-        tier: i64 = -len(tiers) - 1  # newcomers have 0
-        last: Node | None = None
-        newest: i64 = 0
-        merged: dict[Branch, Band] = {}
-        for order in sorted(tiers):
-            bands = tiers[order]
-            # Where entry alone gives the same order, two tiers become one, which keeps the bands few.
-            if bands[0].node is not last or min([band.members[0].entry for band in bands]) < newest:
-                tier += 1
-                merged.clear()
-            last, newest = bands[0].node, max([band.members[-1].entry for band in bands])
-            for band in bands:
-                band.tier = tier
-                if band.branch is not None:
-                    self._merge(band, merged.setdefault(band.branch, band))
-
-    def _merge(self, band: Band, earlier: Band) -> None:
-        if band is not earlier:
-            del self._bands[band]
-            for sequence in band.members:
-                self._join(sequence, earlier)
-
-    def _work_out(self, places: i64) -> None:
-        if len(self.sequences) >= places:
-            return
-        self.sequences.clear()
-        heads = [(self._order(band.members[0]), 0, band) for band in self._bands]
-        heapify(heads)
-        while heads and len(self.sequences) < 2 * places + 8:
-            _, at, band = heappop(heads)
-            band.members[at].node = band.node
-            self.sequences.append(band.members[at])
-            if at + 1 < len(band.members):
-                heappush(heads, (self._order(band.members[at + 1]), at + 1, band))
-
-    def _order(self, sequence: SglangSequence) -> tuple[int, int, int]:
+    def _branch_at(self, sequence: SglangSequence, own: Run | None, kind: int = _OWN) -> None:
+        """Let a request that is alone be joined by those that leave its text where `own` does, or else end with it."""
         band = self._band_of[sequence]
-        return band.tier, max(sequence.known() - band.node.end, 1) if self.shortest_first else 0, sequence.entry
+        if own is not self._own.get(sequence):
+            self._disown(sequence)
+            if own is not None:
+                self._own[sequence] = own
+                self._owners.setdefault(own, {})[sequence] = None
+        if own is None:
+            keys = sequence.known() - sequence.lag
+            band.branch = sequence.adapter, sequence.runs[-1].at(max(keys - 1, 0)), int(keys), _WHOLE
+        else:
+            band.branch = sequence.adapter, own.parent, int(own.start), kind
 
-    def _order_in_band(self, sequence: SglangSequence) -> tuple[int, int]:
-        return sequence.known() if self.shortest_first else 0, sequence.entry
+    def _merge_alike(self) -> None:
+        alike: dict[tuple[int, Branch], Band] = {}
+        for band in list(self._bands):
+            if band.branch is None:
+                continue
+            key = int(band.tier), band.branch
+            other = alike.setdefault(key, band)
+            if other is not band:
+                smaller, alike[key] = (band, other) if band.members.size <= other.members.size else (other, band)
+                del self._bands[smaller]
+                for member in smaller.members.first(smaller.members.size):
+                    self._join(request_at(member), alike[key], member)
 
-    def _band_for(self, newcomer: SglangSequence, joinable: dict[Branch, Band]) -> Band:
-        own = newcomer.runs[-1]
-        if newcomer.lag or self._users[own] > 1 or not newcomer.node.end <= own.start < newcomer.known():
-            return Band(newcomer.node, 0)
-        self._owners[own] = newcomer
-        branch = own.parent, int(own.start)
-        if branch not in joinable:
-            joinable[branch] = Band(newcomer.node, 0)
-            joinable[branch].branch = branch
-        return joinable[branch]
-
-    def _join(self, sequence: SglangSequence, band: Band) -> Band:
-        insort(band.members, sequence, key=self._order_in_band)
+    def _join(self, sequence: SglangSequence, band: Band, place: Place) -> None:
+        sequence.place = place
+        band.members.add(place)
         self._bands[band] = None
         self._band_of[sequence] = band
-        return band
 
     def _leave(self, sequence: SglangSequence) -> Band:
         band = self._band_of.pop(sequence)
-        del band.members[bisect_left(band.members, self._order_in_band(sequence), key=self._order_in_band)]
-        if not band.members:
+        band.members.remove(sequence.place)
+        sequence.place = ()
+        if band.members.size == 0:
             del self._bands[band]
-        if band.branch is not None:
-            del self._owners[sequence.runs[-1]]
         return band
 
-    def _single_out(self, sequence: SglangSequence) -> Band:
+    def _single_out(self, sequence: SglangSequence) -> None:
+        place = sequence.place
+        self._disown(sequence)
         band = self._leave(sequence)
-        return self._join(sequence, Band(band.node, band.tier))
+        self._join(sequence, Band(band.node, band.matched, band.tier), place)
 
-    def _publish(self, runs: list[Run]) -> None:
-        """The cache or another request now has these."""
-        for run in runs:
-            owner = self._owners.get(run)
-            if owner is not None:
-                self._single_out(owner)
+    def _disown(self, sequence: SglangSequence) -> None:
+        own = self._own.pop(sequence, None)
+        if own is not None:
+            del self._owners[own][sequence]
+            if not self._owners[own]:
+                del self._owners[own]
+
+
+def uncached_run(sequence: SglangSequence, reach: i64) -> Run | None:
+    """The first of its runs that begins where the cache's reach ends or later, unless the request has ended by then."""
+    for run in sequence.runs:
+        if run.start >= reach:
+            return run if run.start < sequence.known() - sequence.lag else None
+    return None
+
+
+def _last_before(band: Band, place: Place) -> SglangSequence:
+    """Or else its first."""
+    members = band.members
+    before = bisect_left(range(members.size), place, key=lambda at: band.in_queue(members.at(at)))
+    return request_at(members.at(max(before - 1, 0)))

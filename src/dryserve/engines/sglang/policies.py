@@ -1,171 +1,183 @@
-"""Queues that work out only as much of their order as a pass reads, so that a long one costs no more for each request.
+"""`--schedule-policy` and `--enable-priority-scheduling`. SGLang's sorts are stable, and its matches use the cache."""
 
-Adapters and HiCache's storage read all of the order, and so do without them.
-"""
-
-from bisect import bisect_left, insort
-from collections import deque
-from itertools import islice
-from typing import Final
+from collections import Counter
+from random import Random
 
 from mypy_extensions import i64
 
 from dryserve.cache.radix import RadixCache
 from dryserve.engines.sequence import Sequence
-from dryserve.engines.sglang.adapters import AdapterQueue
-from dryserve.engines.sglang.bands import BandedQueue
-from dryserve.engines.sglang.queue import WaitingQueue, routing_key_counts
-from dryserve.engines.sglang.sequence import SglangSequence
+from dryserve.engines.sglang.depth_first import DepthFirstQueue
+from dryserve.engines.sglang.line import Line, request_at, requests_at
+from dryserve.engines.sglang.queue import MOST_MATCHES, NEW, SORTED, WaitingQueue
+from dryserve.engines.sglang.sequence import Place, SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
+from dryserve.engines.sglang.shortest_first import ShortestFirstQueue
+from dryserve.units import UNLIMITED
+from dryserve.workload.request import Run
 
-_SHORT_QUEUE: Final = 128
-_SORTED_PER_INSERTION: Final = 16  # about how many requests a sort takes in the time of one insertion
+
+def waiting_queue(cache: RadixCache, settings: SglangSettings, seed: int) -> WaitingQueue:
+    policy = settings.schedule_policy
+    if settings.enable_priority_scheduling or policy == "lof":
+        return RankedQueue(cache, settings)
+    if policy == "random":
+        return RandomQueue(cache, settings, seed)
+    if policy == "routing-key":
+        return RoutingKeyQueue(cache, settings)
+    if policy == "fcfs" or settings.disable_radix_cache:
+        return WaitingQueue(cache, settings)
+    if policy == "dfs-weight":
+        return DepthFirstQueue(cache, settings)
+    if policy == "shortest-prefill-first":
+        return ShortestFirstQueue(cache, settings)
+    return MatchedQueue(cache, settings)
+
+
+class RankedQueue(WaitingQueue):
+    """Priority, lof or both, where the order depends on the request alone."""
+
+    def __init__(self, cache: RadixCache, settings: SglangSettings) -> None:
+        super().__init__(cache, settings)
+        self._longest_output: bool = settings.schedule_policy == "lof"
+        self._by_urgency = Line() if settings.max_queued_requests < UNLIMITED else None
+
+    def add(self, sequence: SglangSequence) -> None:
+        super().add(sequence)
+        if self._by_urgency is not None:
+            self._by_urgency.add((sequence.rank, sequence.entry, sequence))
+
+    def remove(self, sequence: SglangSequence) -> None:
+        super().remove(sequence)
+        if self._by_urgency is not None:
+            self._by_urgency.remove((sequence.rank, sequence.entry, sequence))
+
+    def least_urgent(self, newest: SglangSequence) -> SglangSequence:
+        return newest if self._by_urgency is None else request_at(self._by_urgency.last())
+
+    def sort(self, running: list[Sequence]) -> None:
+        for one in self._take_newcomers():
+            self._put(one, (SORTED, one.rank, -one.max_tokens if self._longest_output else 0, one.entry, one))
+        super().sort(running)
+
+
+class MatchedQueue(WaitingQueue):
+    """lpm and hrrn, which leave a long queue as it is."""
+
+    def __init__(self, cache: RadixCache, settings: SglangSettings) -> None:
+        super().__init__(cache, settings)
+        self._by_hit: bool = settings.schedule_policy == "lpm"
+
+    def sort(self, running: list[Sequence]) -> None:
+        if self.size > MOST_MATCHES:
+            super().sort(running)
+            return
+        before = self.start(self.size)
+        starts: set[Run] = set()
+        keys: dict[SglangSequence, tuple[float, int]] = {}
+        for at, one in enumerate(before):
+            one.match(self._cache, one.known())
+            keys[one] = 1.0 if one.follows(starts) else -self._merit(one), at if self._by_hit else one.request.index
+        after = sorted(before, key=keys.__getitem__)
+        if after != before:
+            self._arrange(after)
+
+    def _merit(self, sequence: SglangSequence) -> float:
+        hit = min(sequence.node.end + sequence.host_hit, sequence.known() - 1)
+        if self._by_hit:
+            return float(hit)
+        uncached = sequence.input_tokens - hit
+        return float(self._prefilled - sequence.prefilled_before) / float(uncached) if uncached > 0 else float("inf")
+
+
+class RoutingKeyQueue(WaitingQueue):
+    """Its line is in the order of the keys. Those that ran at the last sort are read first, the most frequent first."""
+
+    def __init__(self, cache: RadixCache, settings: SglangSettings) -> None:
+        super().__init__(cache, settings)
+        self._running_keys: dict[str, int] = {}  # with their turns
+
+    def sort(self, running: list[Sequence]) -> None:
+        counts = Counter([one.request.routing_key for one in running if one.request.routing_key])
+        if counts:
+            self._running_keys = {key: at for at, key in enumerate(sorted(counts, key=lambda key: (-counts[key], key)))}
+            for one in self._take_newcomers():
+                self._put(one, (SORTED, one.request.routing_key, one.entry, one))
+        super().sort(running)
+
+    def place(self, sequence: SglangSequence) -> Place:
+        place = sequence.place
+        return place if place[0] == NEW else (SORTED, self._running_keys.get(place[1], UNLIMITED), place)
+
+    def _start_of(self, line: Line, count: i64) -> list[SglangSequence]:
+        if line.size <= len(self._running_keys):
+            return sorted(requests_at(line.first(line.size)), key=self.place)[:count]
+        places: list[Place] = []
+        for key in self._running_keys:
+            if len(places) < count:
+                lane = line.first(count - len(places), (SORTED, key))
+                places.extend([place for place in lane if place[1] == key])
+        places.extend([place for place in line.first(count) if place[1] not in self._running_keys])
+        return requests_at(places[:count])
 
 
 class RandomQueue(WaitingQueue):
     """A long one draws each place when it is first read, which is a shuffle that stops early."""
 
     def __init__(self, cache: RadixCache, settings: SglangSettings, seed: int) -> None:
-        super().__init__(cache, settings, seed)
-        self._undrawn: i64 = 0  # the last so many, in a pass
-
-    def next_to_try(self, at: i64) -> i64:
-        self._work_out(at + 1)
-        return at
-
-    def _shuffle(self) -> None:
-        self._undrawn = self.size if self.size > _SHORT_QUEUE else 0
-        if self._undrawn:
-            self._work_out(1)
-        else:
-            super()._shuffle()
-
-    def _work_out(self, places: i64) -> None:
-        sequences = self.sequences
-        while self._undrawn and self.size - self._undrawn < places:
-            at = self.size - self._undrawn
-            drawn = self._random.randrange(at, self.size)
-            sequences[at], sequences[drawn] = sequences[drawn], sequences[at]
-            self._undrawn -= 1
-
-
-class RoutingKeyQueue(WaitingQueue):
-    """Its order is the lanes of the running keys, the other lanes, and the newcomers. `sequences` is only its start."""
-
-    def __init__(self, cache: RadixCache, settings: SglangSettings, seed: int) -> None:
-        super().__init__(cache, settings, seed)
-        self._lanes: dict[str, deque[SglangSequence]] = {}
-        self._keys: list[str] = []  # of the lanes, sorted
-        self._running_keys: dict[str, None] = {}  # at the last sort, the most frequent first
-        self._newcomers: deque[SglangSequence] = deque()  # since then
+        super().__init__(cache, settings)
+        self._random = Random(seed)
+        self._last_shuffled: i64 = 0  # the last entry before a long queue was sorted
+        self._shuffled: i64 = 0  # how many of those still wait
+        self._drawn: dict[SglangSequence, int] = {}  # with their turns
+        self._draws: i64 = 0
 
     def remove(self, sequence: SglangSequence) -> None:
-        if self._newcomers and sequence.entry >= self._newcomers[0].entry:
-            _drop(self._newcomers, sequence)
-        else:
-            key = sequence.request.routing_key
-            _drop(self._lanes[key], sequence)
-            if not self._lanes[key]:
-                del self._lanes[key]
-                del self._keys[bisect_left(self._keys, key)]
-        if sequence in self.sequences:
-            self.sequences.remove(sequence)
-        self.size -= 1
-
-    def next_to_try(self, at: i64) -> i64:
-        self._work_out(at + 1)
-        return at
-
-    def _put(self, sequence: SglangSequence) -> None:
-        self._newcomers.append(sequence)
-
-    def _sort_by_routing_key(self, running: list[Sequence]) -> None:
-        counts = routing_key_counts(running)
-        if counts:
-            self._running_keys = dict.fromkeys(sorted(counts, key=lambda key: (-counts[key], key)))
-            for sequence in self._newcomers:
-                self._join_lane(sequence)
-            self._newcomers.clear()
-        self.sequences.clear()
-        self._work_out(1)
-
-    def _join_lane(self, sequence: SglangSequence) -> None:
-        key = sequence.request.routing_key
-        if key not in self._lanes:
-            self._lanes[key] = deque()
-            insort(self._keys, key)
-        self._lanes[key].append(sequence)
-
-    def _work_out(self, places: i64) -> None:
-        if len(self.sequences) >= places:
-            return
-        wanted = 2 * places + 8
-        start = self.sequences
-        start.clear()
-        for key in self._running_keys:
-            if len(start) < wanted and key in self._lanes:
-                start.extend(islice(self._lanes[key], wanted - len(start)))
-        for key in self._keys:
-            if len(start) == wanted:
-                return
-            if key not in self._running_keys:
-                start.extend(islice(self._lanes[key], wanted - len(start)))
-        start.extend(islice(self._newcomers, wanted - len(start)))
-
-
-class RankedQueue(WaitingQueue):
-    """Newcomers take their places when the order is next read, so that a burst of them takes one sort."""
-
-    def __init__(self, cache: RadixCache, settings: SglangSettings, seed: int) -> None:
-        super().__init__(cache, settings, seed)
-        self._newcomers: list[SglangSequence] = []
-
-    def remove(self, sequence: SglangSequence) -> None:
-        self._place_newcomers()
         super().remove(sequence)
-
-    def least_urgent(self) -> SglangSequence:
-        self._place_newcomers()
-        return super().least_urgent()
+        if sequence.entry <= self._last_shuffled:
+            self._shuffled -= 1
+            self._drawn.pop(sequence, None)
 
     def sort(self, running: list[Sequence]) -> None:
-        self._place_newcomers()
+        self._drawn.clear()
+        if self.size > MOST_MATCHES:
+            self._last_shuffled, self._shuffled = self._entries, self.size
+        else:
+            self._last_shuffled = self._shuffled = 0
+            sequences = self.start(self.size)
+            self._random.shuffle(sequences)
+            self._arrange(sequences)
         super().sort(running)
 
-    def _put(self, sequence: SglangSequence) -> None:
-        self._newcomers.append(sequence)
+    def start(self, count: i64, adapters: list[str] | None = None) -> list[SglangSequence]:
+        if self._shuffled == 0:
+            return super().start(count, adapters)
+        lines = self._lines(adapters)
+        # Only a scan names adapters, and that comes before any newcomer.
+        among: i64 = self._shuffled if adapters is None else sum([int(line.size) for line in lines])
+        sequences = [one for one in self._drawn if adapters is None or one.adapter in adapters]
+        while len(sequences) < min(count, among):
+            drawn = _at(lines, self._random.randrange(among))
+            if drawn not in self._drawn:
+                self._draw(drawn)
+                sequences.append(drawn)
+        if adapters is None and count > among:
+            sequences.extend(requests_at(self._line.first(count - among, (NEW, self._last_shuffled + 1))))
+        return sequences[:count]
 
-    def _place_newcomers(self) -> None:
-        if len(self._newcomers) * _SORTED_PER_INSERTION > self.size:
-            self.sequences.extend(self._newcomers)
-            self.sequences = deque(sorted(self.sequences, key=self._place))
-        else:
-            for sequence in self._newcomers:
-                insort(self.sequences, sequence, key=self._place)
-        self._newcomers.clear()
+    def place(self, sequence: SglangSequence) -> Place:
+        if sequence.entry > self._last_shuffled:
+            return sequence.place
+        return (SORTED, self._drawn.get(sequence, UNLIMITED), self._random.random())
 
-
-def waiting_queue(cache: RadixCache, settings: SglangSettings, seed: int) -> WaitingQueue:
-    lora = settings.features.lora
-    if lora is not None:
-        return AdapterQueue(cache, settings, seed, lora.slots)
-    if settings.hicache is None or settings.hicache.storage_tokens is None:
-        if settings.enable_priority_scheduling or settings.schedule_policy == "lof":
-            return RankedQueue(cache, settings, seed)
-        if settings.schedule_policy == "random":
-            return RandomQueue(cache, settings, seed)
-        if settings.schedule_policy == "routing-key":
-            return RoutingKeyQueue(cache, settings, seed)
-    # Bands rest on what a match does in the plain cache.
-    matches_all = settings.schedule_policy in ("dfs-weight", "shortest-prefill-first")
-    if matches_all and type(cache) is RadixCache and not settings.disable_radix_cache:
-        return BandedQueue(cache, settings, seed)
-    return WaitingQueue(cache, settings, seed)
+    def _draw(self, sequence: SglangSequence) -> None:
+        self._draws += 1
+        self._drawn[sequence] = self._draws
 
 
-def _drop(sequences: deque[SglangSequence], sequence: SglangSequence) -> None:
-    """A full queue turns away its newest."""
-    if sequences[-1] is sequence:
-        sequences.pop()
-    else:
-        sequences.remove(sequence)
+def _at(lines: list[Line], index: i64) -> SglangSequence:
+    for line in lines:
+        if index < line.size:
+            return request_at(line.at(index))
+        index -= line.size
+    raise IndexError(index)

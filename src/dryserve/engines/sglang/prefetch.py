@@ -1,7 +1,7 @@
 """HiCache's prefetch: while a request waits, the rest of its prompt is looked up in storage and read to the host."""
 
 from collections import deque
-from typing import Final, cast
+from typing import Final
 
 from mypy_extensions import i64
 
@@ -158,8 +158,9 @@ class Prefetcher:
         """How many would find nothing to do here."""
         if self._look_ups or self._reads or self._unused:
             return 0
+        head = self._waiting.start(1)[0] if self.retrying else None
         for sequence in self.retrying:
-            if sequence.retry_at == _UNSET or sequence is self._waiting.sequences[0]:
+            if sequence.retry_at == _UNSET or sequence is head:
                 return 0
             most = min(most, sequence.retry_at - self._passes - 1)
         return most
@@ -223,7 +224,7 @@ class Prefetcher:
 
     def _retry(self) -> None:
         """A miss is looked up again some passes later, unless the request is next in line."""
-        head = self._waiting.sequences[0]
+        head = self._waiting.start(1)[0]
         ready: list[TieredSequence] = []
         for sequence in list(self.retrying):
             if sequence is head or sequence.retries >= self._most_retries or self._retry_interval <= 0:
@@ -234,8 +235,7 @@ class Prefetcher:
                 del self.retrying[sequence]
                 ready.append(sequence)
         if len(ready) > 1:
-            due = set(ready)
-            ready = [one for one in cast(deque[TieredSequence], self._waiting.sequences) if one in due]
+            ready.sort(key=self._waiting.place)
         for sequence in ready:
             sequence.retries += 1
             self.start(sequence, sequence.known_hit)

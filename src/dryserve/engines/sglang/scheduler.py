@@ -16,9 +16,10 @@ from dryserve.engines.sglang.memory import Memory
 from dryserve.engines.sglang.outlook import expected_share, project
 from dryserve.engines.sglang.pipelined import MicroBatch
 from dryserve.engines.sglang.policies import waiting_queue
+from dryserve.engines.sglang.queue import Scan
 from dryserve.engines.sglang.ratio import RETRACT_STEPS, NewTokenRatio
 from dryserve.engines.sglang.receiver import Receiver
-from dryserve.engines.sglang.sequence import SglangSequence, lateness
+from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.sglang.speculation import Drafts, is_eagle
 from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Outcome, Results
@@ -61,6 +62,7 @@ class SglangEngine(FastEngine):
         self._retracts_by_rank: bool = settings.retraction_policy == "priority"
         self._receiver = Receiver(settings.scheduler_recv_interval)
         self._waiting = waiting_queue(self.cache, settings, seed)
+        self._scan = Scan(self._waiting, settings)
         self._budget = self.memory.budget()  # between passes, it holds the last prefill batch
         self._ratio = NewTokenRatio(settings.schedule_conservativeness)
         self._chunked: SglangSequence | None = None
@@ -103,7 +105,7 @@ class SglangEngine(FastEngine):
         sequence.state = WAITING
         self._waiting.add(cast(SglangSequence, sequence))
         if self._waiting.size > self._max_queued:
-            self._end(self._waiting.least_urgent() if self._rank_sign else sequence, QUEUE_FULL)
+            self._end(self._waiting.least_urgent(cast(SglangSequence, sequence)), QUEUE_FULL)
 
     def _abort(self, sequence: Sequence) -> None:
         if sequence.state == WAITING or sequence is self._chunked or self._grammars.has(sequence):
@@ -218,17 +220,14 @@ class SglangEngine(FastEngine):
             reserved += self._expected_output(sequence, ratio)
         budget.open(reserved, len(self.running) if self._mixing else 0)
         if self._chunked is not None:
-            most = budget.chunk_left
-            budget.continue_chunk(
-                self._chunked, waiting.room_for_shorter(self._chunked, most) if waiting.shortest_first else most
-            )
+            budget.continue_chunk(self._chunked, waiting.room_for_chunk(self._chunked, budget.chunk_left))
         self._admit_waiting(ratio)
         self._chunked = budget.cut
         parked = None if budget.batch else self._chunked  # for want of room in a pool of windows
         others = self._present - waiting.size - i64(parked is not None)
         if others == 0 and self._in_flight == 0 and self._claims == 0 and not self._in_transit():
             # SGLang would wait for ever for room that an empty pool does not have.
-            self._end(waiting.sequences[0] if parked is None else parked, POOL_TOO_SMALL)
+            self._end(waiting.start(1)[0] if parked is None else parked, POOL_TOO_SMALL)
         for victim in self._preempted:
             self._enqueue(victim)
         self._preempted.clear()
@@ -244,21 +243,19 @@ class SglangEngine(FastEngine):
 
     def _admit_waiting(self, ratio: float) -> None:
         verdict: i64 = CONTINUE
-        skipped: i64 = 0
-        waiting = self._waiting
-        waiting.begin_scan(self.running, self._chunked)
-        while verdict == CONTINUE and skipped < waiting.size and self._budget.state() != NO_COMPUTE:
-            skipped = waiting.next_to_try(skipped)
-            if skipped == waiting.size:
+        scan = self._scan
+        scan.begin(self.running, self._chunked)
+        while verdict == CONTINUE and self._budget.state() != NO_COMPUTE:
+            head = scan.next()
+            if head is None:
                 return
-            head = waiting.sequences[skipped]
             if self._slots() <= 0:
                 self._full = True
             if self._full and not (self._preempting and self._preempt_for(head, ratio)):
                 return
             verdict = self._admit(head)
             if verdict == SKIPPED:
-                skipped += 1
+                scan.skip(head)
                 verdict = CONTINUE
         if verdict == NO_MEMORY:
             self._full = True
@@ -267,7 +264,7 @@ class SglangEngine(FastEngine):
         """Retract enough requests that are far less urgent, the newest first, or else none."""
         least = urgent.rank + self._preemption_threshold
         candidates = [one for one in cast(list[SglangSequence], self.running) if one.rank > least]
-        candidates.sort(key=lateness, reverse=True)
+        candidates.sort(key=lambda one: (one.rank, one.entry), reverse=True)
         # SGLang goes by the length that it last measured, which is none for a request that has only waited.
         short = float(urgent.measured - urgent.node.end + min(urgent.max_tokens, OUTPUT_CLIP)) - self._budget.room()
         for count, candidate in enumerate(candidates, 1):
@@ -299,7 +296,7 @@ class SglangEngine(FastEngine):
         if len(budget.batch) == before:
             self.memory.pass_over(sequence)
         else:
-            self._waiting.remove(sequence)
+            self._scan.admit(sequence)
             sequence.state = DETACHED
             self._admitted(sequence, sequence.node.end)
         return verdict

@@ -1,11 +1,17 @@
 """A request inside SGLang's scheduler."""
 
+from typing import Any, Final
+
 from mypy_extensions import i64
 
 from dryserve.cache.leaves import Node
 from dryserve.cache.radix import RadixCache
 from dryserve.engines.sequence import Sequence
-from dryserve.workload.request import Request
+from dryserve.workload.request import Request, Run
+
+Place = tuple[Any, ...]  # a key that no other request has, and then the request
+
+IN_BATCH_PREFIX: Final = 32
 
 
 class SglangSequence(Sequence):
@@ -20,6 +26,7 @@ class SglangSequence(Sequence):
         self.measured: i64 = 0  # its length when it was last tried for a prefill or mixed into one
         self.rank: i64 = 0  # its priority, the most urgent lowest; 0 without priority scheduling
         self.entry: i64 = 0  # orders the times at which requests last entered the queue
+        self.place: Place = ()  # in the queue, which gives it its meaning
         self.prefilled_before: i64 = 0  # the queue's count of prefilled tokens at that time
         self.uncached = False  # its prefill has yet to enter the tree
 
@@ -27,11 +34,19 @@ class SglangSequence(Sequence):
         self.node = cache.match(self.runs, tokens - self.lag)
         self.host_hit = cache.host_hit
 
+    def start(self) -> Run:
+        """It stands for the first tokens, by which SGLang tells that two waiting requests share a prefix."""
+        return self.request.text.at(IN_BATCH_PREFIX - 1)
+
+    def follows(self, starts: set[Run]) -> bool:
+        """After a match: whether it does better to wait, as an earlier request will cache its start. Adds to those."""
+        if self.node.end <= IN_BATCH_PREFIX <= self.known():
+            if self.start() in starts:
+                return True
+            starts.add(self.start())
+        return False
+
 
 def schema_of(sequence: Sequence) -> str:
     extras = sequence.request.extras
     return "" if extras is None else extras.schema
-
-
-def lateness(sequence: SglangSequence) -> tuple[int, int]:
-    return sequence.rank, sequence.entry

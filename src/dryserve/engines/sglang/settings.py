@@ -64,3 +64,12 @@ class SglangSettings(Struct, frozen=True, kw_only=True):
     hicache_storage_prefetch_retry_max_attempts: int = 8
     features: Features = Features()
     hybrid: HybridSettings | None = None
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the host prepares a step while the last one runs."""
+        return not self.disable_overlap_schedule
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return not self.disable_radix_cache

@@ -73,3 +73,12 @@ class VllmSettings(Struct, frozen=True, kw_only=True):
     host_block_time: int = 0  # picoseconds to copy one, either way
     features: Features = Features()
     hybrid: Hybrid | None = None
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the host prepares a step while the last one runs."""
+        return self.async_scheduling
+
+    @property
+    def caches_prefixes(self) -> bool:
+        return self.enable_prefix_caching
