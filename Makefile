@@ -1,5 +1,7 @@
 # .venv runs the sources interpreted, for development. .venv-compiled holds a wheel built from them.
 PYTHON ?= python3
+# What .venv-compiled installs. The tests of an extra skip without it.
+PACKAGES ?= .
 DEV := .venv/bin
 COMPILED := .venv-compiled/bin
 SOURCES := $(shell find src/dryserve -name '*.py' -o -name '*.json' -o -name '*.html')
@@ -39,7 +41,7 @@ engines: compiled
 .venv-compiled/ready: pyproject.toml setup.py $(SOURCES)
 	$(PYTHON) -m venv .venv-compiled
 	rm -rf build
-	$(COMPILED)/pip install -q .
+	$(COMPILED)/pip install -q $(PACKAGES)
 	touch $@
 
 clean:
