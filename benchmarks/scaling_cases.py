@@ -78,9 +78,14 @@ def engine_cases(engine: str) -> Iterator[tuple[str, Case]]:
     long = serve.replace(MODEL, "meta-llama/Llama-4-Scout-17B-16E-Instruct") + " --tensor-parallel-size 8"
     long += " --context-length 1100000" if own else " --max-model-len 1100000"
     yield "tokens in a prompt", running(100_000, long, lambda n: traffic(200, input_tokens=n), gpu="h200-sxm")
-    for policy in POLICIES if own else ("fcfs", "priority"):
+    for policy in POLICIES if own else ("fcfs",):
         queueing = f"{serve} {'--schedule-policy' if own else '--scheduling-policy'} {policy}"
         yield f"{policy}, requests waiting", running(5000, queueing, burst)
+    ranking = f"{serve} {'--enable-priority-scheduling' if own else '--scheduling-policy priority'}"
+    yield (
+        "priorities, requests waiting",
+        running(5000, ranking, lambda n: burst(n) | {"priority": {"min": 0, "max": 9}}),
+    )
 
 
 def fleet(router: str) -> Case:
