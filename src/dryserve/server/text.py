@@ -14,7 +14,7 @@ from dryserve.errors import InputError
 from dryserve.scenario.command import Command
 from dryserve.scenario.schema import Scenario
 from dryserve.server.text_estimate import Estimator
-from dryserve.server.text_model import Files, ModelTokenizer, Unavailable, read_text
+from dryserve.server.text_model import Files, ModelTokenizer, Unavailable, read_file
 from dryserve.server.text_template import PLAIN, compile_template, conversation, render
 
 # Stands for an answer while a template is rendered. No prompt can hold it, and it never reaches the ids.
@@ -136,10 +136,7 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
 def given_source(command: Command) -> str | None:
     """--chat-template is a file or the template itself. It may also name one that only the engine's image has."""
     given: str = command.flags.get("chat_template") or ""
-    try:
-        source = read_text(given) if os.path.isfile(given) else given
-    except Unavailable as reason:
-        raise InputError(f"--chat-template: {reason}. Correct it or leave it out.") from None
+    source = read_file(given) if os.path.isfile(given) else given
     return source if "{{" in source or "{%" in source else None
 
 

@@ -11,7 +11,11 @@ from typing import Any
 import msgspec
 from tokenizers import Tokenizer
 
+from dryserve.errors import InputError
+from dryserve.files import read_text
+
 _HUB_ANSWERS_S = 3.0
+_MOST_MIB = 256  # the largest tokenizers have about 35
 _FILLER_WORDS = 2048
 _FEWEST_FILLER_WORDS = 1000
 _WORD = re.compile("[Ġ▁ ]([a-z]{3,8})")  # after a space, as byte-level and SentencePiece vocabularies spell one
@@ -30,11 +34,11 @@ class Files:
         self._revision = revision
 
     def read(self, name: str) -> str | None:
-        if os.path.isabs(self._source):
-            path = os.path.join(self._source, name)
-            return read_text(path) if os.path.isfile(path) else None
-        found = self._fetch(name)
-        return read_text(found) if found else None
+        path = os.path.join(self._source, name) if os.path.isabs(self._source) else self._fetch(name)
+        try:
+            return read_file(path) if path and os.path.isfile(path) else None
+        except InputError as error:
+            raise Unavailable(str(error).removesuffix(".")) from None
 
     def read_object(self, name: str) -> dict[str, Any]:
         try:
@@ -91,12 +95,19 @@ def _reason(error: Exception) -> str:
     return "the Hugging Face hub could not be reached"
 
 
-def read_text(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            return file.read()
-    except (OSError, UnicodeError) as error:
-        raise Unavailable(f"{path} cannot be read ({type(error).__name__})") from None
+def read_file(path: str) -> str:
+    return read_text(path, _MOST_MIB, "a tokenizer's file")
+
+
+def _whole_text_tokenizer(source: str) -> Any:
+    """Release 1 of `tokenizers` is over 20 times as fast, but Transformers and the engines need an earlier one."""
+    tokenizer: Any = Tokenizer.from_str(source)
+    if hasattr(tokenizer, "compile"):
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 class ModelTokenizer:
@@ -105,8 +116,8 @@ class ModelTokenizer:
         if source is None:
             raise Unavailable("it has no tokenizer.json")
         try:
-            self._tokenizer = Tokenizer.from_str(source).compile()
-        except ValueError:
+            self._tokenizer = _whole_text_tokenizer(source)
+        except Exception:  # the library's errors have no class of their own
             raise Unavailable("its tokenizer.json is not one that `tokenizers` reads") from None
         vocabulary = self._tokenizer.get_vocab()
         self.vocab_size = max(vocabulary.values(), default=0) + 1
@@ -115,10 +126,12 @@ class ModelTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         whole = text.encode(errors="replace").decode()  # the library refuses half a surrogate pair
-        return self._tokenizer.encode(whole, add_special_tokens=add_special_tokens, padding=None, truncation=None).ids
+        # As a batch, for which every release lets other threads run.
+        ids: list[int] = self._tokenizer.encode_batch([whole], add_special_tokens=add_special_tokens)[0].ids
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False)
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def _filler(self, vocabulary: dict[str, int]) -> dict[int, str]:
         """The commonest words that are one token each. Tokenizers cut at spaces, so any order of them holds."""
