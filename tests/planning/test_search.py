@@ -10,7 +10,7 @@ import dryserve
 from dryserve import InputError
 from dryserve.cli.main import main
 from dryserve.report.search import format_sweep
-from dryserve.report.terminal import figure
+from dryserve.report.text import figure
 
 MODEL = "Qwen/Qwen3-8B"
 VLLM, SGLANG = f"vllm serve {MODEL}", f"python -m sglang.launch_server --model-path {MODEL}"
@@ -159,7 +159,8 @@ def test_one_search_has_points_with_and_without_a_prefill_pool(none):
     for one in found["candidates"]:
         assert dryserve.simulate(scenario, one["settings"]).summary == one["summary"]
     _, alone, _, pooled = found["candidates"]
-    assert "offloading" in alone["serve"] and "prefill=none" in format_sweep(found)
+    assert "offloading" in alone["serve"] and alone["settings"]["prefill"] is None
+    assert found["search"] == search
     assert "offloading" in pooled["prefill_serve"] and "offloading" not in pooled["serve"]
 
 
@@ -167,7 +168,7 @@ def test_the_results_show_the_percentile_of_the_slo_and_p99():
     found = sweep(BASE, slo={"ttft_ms": 5000, "attainment": 0.95}, search={"replicas": [4, 5]})
     text, summary = format_sweep(found), found["best"]["summary"]
     assert f"p95 TTFT {figure(summary['p95_ttft_ms'])} ms" in text and "p90" not in text
-    assert "p99 TPOT" in text and figure(summary["p99_ttft_ms"]) in text
+    assert text.split()[:6] == ["p50", "p95", "p99"] * 2 and figure(summary["p99_ttft_ms"]) in text
 
 
 @pytest.mark.parametrize(

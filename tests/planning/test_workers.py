@@ -60,7 +60,15 @@ def test_workers_give_what_this_process_does_and_serve_many_maps(eager):
     assert here == there == again
     assert here[1] == {"pair": [7, 1 / 7], "far": float("inf")}
     assert len(used) <= 2 and not any(map(is_running, used))
-    assert shares == [1 / 3, 2 / 3, 1] * 2
+    assert shares == [1 / 3, 2 / 3, 1, 4 / 6, 5 / 6, 1]
+
+
+def test_progress_counts_the_tasks_that_will_follow():
+    shares = []
+    with Workers(jobs=1, progress=shares.append) as workers:
+        list(workers.map(abs, [1, 2], later=2))
+        list(workers.map(abs, [3, 4]))
+    assert shares == [1 / 4, 2 / 4, 3 / 4, 1]
 
 
 def test_a_dead_workers_task_runs_again(eager, tmp_path):
@@ -121,6 +129,14 @@ def test_files_in_folders_and_commands_are_part_of_the_key(tmp_path, text):
     before = journal.stamps_of(text.format(tmp_path))
     os.utime(tmp_path / "model/config.json", (1, 1))
     assert journal.stamps_of(text.format(tmp_path)) != before
+
+
+def test_a_value_that_looks_like_a_folder_is_not_walked(tmp_path, monkeypatch):
+    (tmp_path / "deep").mkdir()
+    monkeypatch.chdir(tmp_path)
+    before = journal.stamps_of(".")
+    (tmp_path / "deep/file").touch()
+    assert journal.stamps_of(".") == before
 
 
 def test_the_command_lines_journal_lasts_until_the_search_has_finished(tmp_path, monkeypatch, capsys):

@@ -7,6 +7,7 @@ from dryserve.files import write_files
 from dryserve.report.files import write_result
 from dryserve.report.page import render
 from dryserve.report.search_page import search_page
+from dryserve.report.text import attained, figure
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 MARKUP = "</script><img src=x onerror=window.ran=1><b>&amp;{{7*7}}"
@@ -24,8 +25,8 @@ def test_a_run_draws_every_chart_offline(open_page, tmp_path):
     write_result(result, str(tmp_path))
     page = open_page(tmp_path / "report.html")
     assert charts_drawn(page) == 15
-    assert f"missed: {result.summary['slo_attainment']:.1%} of requests" in page.inner_text(".verdict.bad")
-    assert f"{result.summary['mean_ttft_ms']:,.0f} ms\n80% likely" in page.inner_text(".tiles")
+    assert f"missed: {attained(result.summary['slo_attainment'])} of requests" in page.inner_text(".verdict.bad")
+    assert f"{figure(result.summary['mean_ttft_ms'])} ms\n80% likely" in page.inner_text(".tiles")
     assert result.summary["diagnosis"]["explanation"] in page.inner_text("main")
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 

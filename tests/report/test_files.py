@@ -79,7 +79,7 @@ def test_no_file_is_replaced_unless_all_can_be(simulate, tmp_path):
     ("slo", "keys", "verdict"),
     [
         ({"ttft_ms": 1}, {}, "No candidate meets the SLO. Closest: replicas=4."),
-        ({"ttft_ms": 400}, {"serve": "vllm serve Qwen/Qwen3-32B", "gpu": "l4"}, "No candidate meets the SLO.<"),
+        ({"ttft_ms": 400}, {"serve": "vllm serve Qwen/Qwen3-32B", "gpu": "l4"}, "No candidate can run.<"),
         (None, {}, "as there is no SLO"),
     ],
 )

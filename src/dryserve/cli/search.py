@@ -32,9 +32,8 @@ def find(search: Search, arguments: Namespace) -> dict[str, Any]:
         return search(source, opened)
 
 
-def main(search: Search, arguments: Namespace) -> int:
+def main(search: Search, as_text: Callable[[dict[str, Any]], str], arguments: Namespace) -> int:
     from dryserve.files import prepare_folder, to_json, write_files
-    from dryserve.report.search import format_search, format_sweep
 
     if arguments.out:
         prepare_folder(arguments.out)
@@ -45,5 +44,5 @@ def main(search: Search, arguments: Namespace) -> int:
 
         files = {"search.json": [to_json(found)], "report.html": render(search_page(found))}
         write_files({os.path.join(arguments.out, name): lines for name, lines in files.items()})
-    options.show(arguments, found, format_sweep if search.__name__ == "sweep" else format_search)
+    options.show(arguments, found, as_text)
     return 0

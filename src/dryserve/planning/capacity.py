@@ -1,14 +1,14 @@
 """The highest load at which a deployment still meets its SLO."""
 
-from math import inf, sqrt
+from math import inf
 
 from dryserve.errors import InputError
 from dryserve.planning.break_even import break_even
 from dryserve.planning.commands import launch_command
-from dryserve.planning.load import scaled
+from dryserve.planning.load import Bisection, scaled, workload_of
+from dryserve.planning.slo import Json, check_slo, percentile
 from dryserve.planning.space import Point
-from dryserve.planning.trials import Json, check_slo, simulate_points
-from dryserve.planning.verdict import percentile
+from dryserve.planning.trials import simulate_points
 from dryserve.planning.workers import Workers
 from dryserve.scenario.load import Source
 
@@ -17,46 +17,42 @@ _RANGE = 1024  # how far the load is scaled, either way
 
 
 def capacity(source: Source, workers: Workers) -> Json:
-    """Doubles or halves the load until the verdict turns, and then bisects."""
     scenario = source.load()
     check_slo(scenario, source)
-    if scenario.workload is None:
-        raise InputError("The scenario has no workload. Give a trace, or describe requests under `workload`.")
+    workload = workload_of(scenario)
     points: dict[str, Point] = {}
     trials: dict[float, Json] = {}
-    met, missed, scale = 0.0, inf, 1.0
-    while 1 / _RANGE <= scale <= _RANGE and missed > met * _PRECISION:
-        settings = scaled(scenario.workload, scale, "workload")
+    for scale in (search := Bisection(_RANGE, _PRECISION)):
+        settings = scaled(workload, scale)
         if (point := points.get(repr(settings))) is None:  # clients come in whole numbers
-            point = points[repr(settings)] = Point(settings, source.load(settings), None)
-            simulate_points([point], workers)
-        if point.summary is None:
-            raise InputError(point.reason)
+            point = points[repr(settings)] = Point(settings, source.load(settings))
+            simulate_points([point], workers, later=search.steps_left())
         trials[scale] = _trial(point, scale)
-        met, missed = (scale, missed) if point.passes else (met, scale)
-        scale = 2 * met if missed == inf else missed / 2 if not met else sqrt(met * missed)
+        search.note(scale, holds=point.passes)
     notes = list(trials[1.0]["summary"]["notes"])
-    if missed == inf:
+    if search.high == inf:
         notes.append("No load that was tried misses the SLO: the workload is too short or too light to find the limit.")
-    if scenario.workload.trace and not scenario.workload.replaces_times:
+    if workload.trace and not workload.replaces_times:
         notes.append("The trace is played faster or slower, which also shortens or lengthens its peaks.")
     return {
-        "best": trials.get(met),
-        "first_miss": trials.get(missed),
+        "best": trials.get(search.low),
+        "first_miss": trials.get(search.high),
         "percentile": percentile(scenario.slo),
         "serve": launch_command(scenario.serve),
         "candidates": [trials[scale] for scale in sorted(trials)],
-        "speculation": break_even(source, {}, workers),
+        "speculation": break_even(source, {}, workers, points),
         "notes": notes,
     }
 
 
 def _trial(point: Point, scale: float) -> Json:
-    assert point.summary is not None
+    if point.summary is None:
+        raise InputError(point.reason)
     return {
         "scale": scale,
         "settings": point.settings,
         "rate": point.settings.get("workload.rate") or point.summary["request_throughput"],
+        "peak_hour_rate": point.peak_hour_rate,
         "meets_slo": point.passes,
         "reason": point.reason,
         "summary": point.summary,

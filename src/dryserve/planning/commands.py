@@ -37,19 +37,21 @@ def _requoted(text: str) -> str:
 class _Traffic:
     """The workload as a benchmark client can send it: its own keys, or else the means of its run."""
 
-    def __init__(self, spec: WorkloadSpec, summary: dict[str, Any]) -> None:
+    def __init__(self, spec: WorkloadSpec, summary: dict[str, Any], peak_hour_rate: float | None) -> None:
         count = max(summary["completed"], 1)
         self.samples = round(((spec.n.min or 1) + (spec.n.max or 1)) / 2) if isinstance(spec.n, Spread) else spec.n or 1
         self.input = max(round(summary["total_input_tokens"] / count), 1)
         self.output = max(round(summary["total_output_tokens"] / count / self.samples), 1)
         self.prompts = spec.requests or min(count, _MOST_PROMPTS)
         self.concurrency = spec.concurrency
-        self.rate = spec.requests_per_second if spec.requests else summary["request_throughput"] or 1
+        self.at_peak = bool(peak_hour_rate) and not spec.concurrency
+        self.rate = spec.requests_per_second if spec.requests else peak_hour_rate or summary["request_throughput"] or 1
         self.groups, self.prefix = 1, 0
         if spec.shared_prefix:
             self.groups, self.prefix = min(spec.shared_prefix.groups, self.prompts), spec.shared_prefix.tokens
         elif not spec.requests:
-            self.prefix = round((summary["cache_hit_rate"] or 0) * self.input)
+            # To two digits, so that candidates with much the same hits share a benchmark.
+            self.prefix = min(round(float(f"{(summary['cache_hit_rate'] or 0) * self.input:.2g}")), self.input - 1)
             replicas = (summary["prefill"] or summary)["replicas"]
             self.groups = max(min(_PREFIXES_A_REPLICA * replicas, self.prompts // _USES_OF_A_PREFIX), 1)
         self.suffix = max(self.input - self.prefix, 1)
@@ -57,11 +59,13 @@ class _Traffic:
         self.exact = bool(spec.requests) and not spreads
 
 
-def benchmark_command(scenario: Scenario, summary: dict[str, Any]) -> tuple[str, str | None]:
+def benchmark_command(
+    scenario: Scenario, summary: dict[str, Any], peak_hour_rate: float | None
+) -> tuple[str, str | None]:
     """For the address of the server or of its router; and where its traffic differs from the scenario's."""
     spec, command = scenario.workload, scenario.serve
     assert spec is not None
-    traffic = _Traffic(spec, summary)
+    traffic = _Traffic(spec, summary, peak_hour_rate)
     flags = {"model": command.model}
     if names := command.flags.get("served_model_name"):
         flags["served-model-name"] = names[0] if isinstance(names, list) else names
@@ -113,6 +117,8 @@ def _left_out(spec: WorkloadSpec, summary: dict[str, Any], adapters: list[str]) 
 
 
 def _difference(spec: WorkloadSpec, traffic: _Traffic, command: Command) -> str | None:
+    if not spec.requests and traffic.at_peak:
+        return "It sends your traffic's mean lengths and share of cached tokens, steadily at its busiest hour's rate."
     if not spec.requests:
         return "It sends your traffic's mean lengths, load and share of cached tokens, not its peaks or long requests."
     if not traffic.exact:

@@ -3,8 +3,8 @@
 from math import ceil
 
 from dryserve.catalog.hardware import find_gpu, find_node
+from dryserve.planning.axes import Axes
 from dryserve.planning.outlook import needed_replicas, try_estimate
-from dryserve.planning.space import Axes
 from dryserve.scenario.load import Source
 from dryserve.scenario.schema import Scenario
 

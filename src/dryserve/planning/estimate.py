@@ -12,6 +12,7 @@ from dryserve.fleet import deploy_prefill
 from dryserve.planning import bounds
 from dryserve.planning.demand import Demand, Takes, demand
 from dryserve.planning.fluid import Pool
+from dryserve.planning.load import workload_of
 from dryserve.scenario.schema import Scenario
 from dryserve.units import SECOND
 
@@ -31,11 +32,10 @@ def estimate(scenario: Scenario, sample: bool = False) -> dict[str, Any]:
     `bounds` is None where nothing can be promised: for a `sample` of a long generated workload, with another
     predictor, where clients may leave, or where the longest request would be refused or cut short (`longest_fits`).
     """
-    if scenario.workload is None:
-        raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
+    workload = workload_of(scenario)
     main = deploy(scenario)
     apart = deploy_prefill(scenario, main)
-    asked = demand(scenario.workload, scenario.seed, sample, _takes(main))
+    asked = demand(workload, scenario.seed, sample, _takes(main))
     if not asked.requests:
         raise InputError("No request of the workload has both a prompt and an answer. Check workload.columns.")
     replicas = scenario.replicas + sum(event.join or 0 for event in scenario.events)

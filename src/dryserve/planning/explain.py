@@ -18,9 +18,9 @@ from dryserve.units import MS, SECOND, US
 if TYPE_CHECKING:
     from dryserve.engines.real.launcher import Launcher
 
-FIGURES = ("mean_e2e_latency_ms", "mean_ttft_ms", "mean_tpot_ms", "p99_itl_ms", "output_throughput")
-_KEPT = (*FIGURES, "gpus", "rejected", "slo_attainment", "meets_slo")
-_WORTH_A_TRY = 0.15  # a cause's share of the requests' time
+_FIGURES = ("mean_e2e_latency_ms", "mean_ttft_ms", "mean_tpot_ms", "p99_itl_ms", "output_throughput")
+_KEPT = (*_FIGURES, "gpus", "rejected", "slo_attainment", "meets_slo")
+_WORTH_A_TRY = 0.1  # a cause's share of the requests' time
 
 
 def explain(
@@ -43,7 +43,7 @@ def explain(
                 after = None if changed == scenario else run(changed, launcher=launcher).summary
             except InputError:  # such as a model that no longer fits
                 continue
-            if after and after["completed"]:
+            if after and after["completed"] and any(after[key] != summary[key] for key in _KEPT):
                 tried.append({"remedy": name, "set": changes, **{key: after[key] for key in _KEPT}})
     tried.sort(key=lambda one: (one["rejected"] > summary["rejected"], one["mean_e2e_latency_ms"]))
     return {"diagnosis": summary["diagnosis"], "before": {key: summary[key] for key in _KEPT}, "remedies": tried}

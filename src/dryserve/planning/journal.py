@@ -72,7 +72,8 @@ def keys(lines: list[str]) -> dict[str, str]:
 def stamps_of(text: str) -> str:
     """A digest of the size and time of the files that the text names, as a whole or in the words of a command."""
     words = {word.strip("'\"") for word in text.replace("=", " ").split()} - {text}
-    found = [*_stamps(text, deep=True), *(stamp for word in words for stamp in _stamps(word, deep=False))]
+    is_place = os.path.isabs(text) and text.strip(os.sep) != ""  # a value such as "/" or "." names no trace
+    found = [*_stamps(text, deep=is_place), *(stamp for word in words for stamp in _stamps(word, deep=False))]
     return sha256(repr(sorted(found)).encode()).hexdigest()
 
 

@@ -1,9 +1,11 @@
-"""A workload at another load."""
+"""A workload at another load, and the search for the load at which something stops holding."""
 
-from math import ceil, inf
+from collections.abc import Iterator
+from math import ceil, inf, log2, sqrt
 from typing import Any
 
 from dryserve.errors import InputError
+from dryserve.scenario.schema import Scenario
 from dryserve.workload.spec import WorkloadSpec
 
 _LONGEST = 200_000  # requests, past which a run is not lengthened
@@ -11,13 +13,44 @@ _MOST_PROGRAMS = 5000
 _ROUNDS = 10  # of a closed loop's clients
 
 
-def scaled(spec: WorkloadSpec, scale: float, prefix: str, enough_s: float = inf) -> dict[str, Any]:
+class Bisection:
+    """Scales of the load to try: doubled or halved from 1 until the outcome turns, and then bisected."""
+
+    def __init__(self, furthest: float, precision: float) -> None:
+        self.low = 0.0  # the highest at which it holds
+        self.high = inf  # the lowest at which it does not
+        self._furthest = furthest
+        self._precision = precision
+
+    def __iter__(self) -> Iterator[float]:
+        """Call `note` for each."""
+        scale = 1.0
+        while 1 / self._furthest <= scale <= self._furthest and self.high > self.low * self._precision:
+            yield scale
+            scale = 2 * self.low if self.high == inf else sqrt(self.low * self.high) or self.high / 2
+
+    def note(self, scale: float, holds: bool) -> None:
+        self.low, self.high = (scale, self.high) if holds else (self.low, scale)
+
+    def steps_left(self) -> int:
+        """After the present one, if it is the last to double or halve."""
+        gap = min(self.high / self.low, 4) if self.low else 4
+        return ceil(log2(log2(gap) / log2(self._precision))) - 1
+
+
+def workload_of(scenario: Scenario) -> WorkloadSpec:
+    if scenario.workload is None:
+        raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
+    return scenario.workload
+
+
+def scaled(spec: WorkloadSpec, scale: float, enough_s: float = inf, prefix: str = "workload") -> dict[str, Any]:
     """A generated workload grows with its rate: if it were over sooner, its queue would not have time to show.
 
     Synthetic requests are not added once they last `enough_s`.
     """
     if spec.classes and not spec.trace:
-        parts = [scaled(one, scale, f"{prefix}.classes.{name}") for name, one in spec.classes.items()]
+        parts = [scaled(one, scale, prefix=f"{prefix}.classes.{name}") for name, one in spec.classes.items()]
         return {key: value for part in parts for key, value in part.items()}
     keys: dict[str, Any]
     agents = spec.agents

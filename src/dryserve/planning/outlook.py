@@ -4,8 +4,8 @@ from math import inf
 
 from dryserve.errors import InputError
 from dryserve.planning.estimate import estimate
+from dryserve.planning.slo import Json
 from dryserve.planning.space import Point
-from dryserve.planning.trials import Json
 from dryserve.scenario.command import Command
 from dryserve.scenario.schema import Scenario, Slo
 

@@ -7,11 +7,14 @@ from math import inf
 
 from dryserve.deployment.features import speculates
 from dryserve.errors import InputError
+from dryserve.planning.axes import read_axes
 from dryserve.planning.break_even import break_even
 from dryserve.planning.default_space import default_axes
 from dryserve.planning.outlook import Outlook, why_hopeless
-from dryserve.planning.space import Point, Space, read_axes
-from dryserve.planning.trials import Json, allowance, check_slo, refused, simulate_points
+from dryserve.planning.referee import allowance
+from dryserve.planning.slo import Json, check_slo, refused
+from dryserve.planning.space import Point, Space
+from dryserve.planning.trials import simulate_points
 from dryserve.planning.verdict import answer, by_cost, reject_unfit, usable
 from dryserve.planning.workers import Workers
 from dryserve.scenario.document import fold
@@ -130,7 +133,7 @@ class _Search:
         width = 1
         while points := self._next_points(width):
             before = self.ceiling
-            self._try(points)
+            self._try(points, later=_TIES + 2 * len(_FRONT_COSTS))
             width = 1 if self.ceiling < before else min(2 * width, _WIDEST_ROUND)
 
     def _next_points(self, most: int) -> list[Point]:
@@ -140,8 +143,8 @@ class _Search:
                 points.append(point)
         return points
 
-    def _try(self, points: list[Point]) -> None:
-        simulate_points([point for point in points if self._has_hope(point)], self._workers, self._allowance)
+    def _try(self, points: list[Point], later: int = 0) -> None:
+        simulate_points([point for point in points if self._has_hope(point)], self._workers, self._allowance, later)
         for point in points:
             if point.summary and point.summary["meets_slo"] is None:
                 raise InputError("No request of the workload has an SLO. Add one, as in `slo: {ttft_ms: 500}`.")
@@ -184,7 +187,7 @@ class _Search:
 
     def fill_owned(self) -> None:
         """Each family with as many replicas as fit; then the best one with fewer, for the front."""
-        simulate_points([one.untried()[-1] for one in self._families], self._workers)
+        simulate_points([one.untried()[-1] for one in self._families], self._workers, later=_TIES)
         for best in usable(self._space)[:1]:
             fewer = self._family_of[best].untried()
             simulate_points(fewer[:: -max(len(fewer) // _TIES, 1)], self._workers)

@@ -10,55 +10,69 @@ from dryserve.scenario.schema import Scenario
 
 Remedy = tuple[str, dict[str, Any]]
 
+_TP_KEYS = {"vllm": "serve.tensor-parallel-size", "sglang": "serve.tp-size"}
+
 
 def remedies(cause: str, scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
-    settings, replica = deployment.settings, deployment.replica
-    vllm = isinstance(settings, VllmSettings)
-    tp = replica.layout.tp
-    tp_key = "serve.tensor-parallel-size" if vllm else "serve.tp-size"
-    physical = scenario.step_time is None
-    if cause == "queueing":
-        if isinstance(settings, VllmSettings):
-            limit = {"serve.max-num-seqs": min(4 * settings.max_num_seqs, settings.max_num_batched_tokens)}
-        else:
-            limit = {"serve.max-running-requests": 4 * settings.max_running_requests}
-        yield "let more requests run at once", limit
-    if cause in ("queueing", "prefill-stalls") and scenario.prefill is not None:
-        yield "twice the prefill replicas", {"prefill.replicas": 2 * scenario.prefill.replicas}
-    if cause in ("kv-capacity", "cache-misses") and replica.model.kv_dtype.bits > 8 and scenario.kv_tokens is None:
-        yield "keep the KV cache in FP8", {"serve.kv-cache-dtype": "fp8_e4m3"}
-    if cause == "cache-misses":
-        yield from _for_the_cache(scenario, deployment)
-    if cause == "host" and not (
-        settings.async_scheduling if isinstance(settings, VllmSettings) else not settings.disable_overlap_schedule
-    ):
-        yield (
-            "overlap scheduling with the GPU",
-            {"serve.async-scheduling": True} if vllm else {"serve.disable-overlap-schedule": False},
-        )
-    if cause == "prefill-stalls":
-        if isinstance(settings, VllmSettings):
-            yield (
-                "smaller prefill chunks",
-                {"serve.max-num-batched-tokens": max(settings.max_num_batched_tokens // 4, 1)},
-            )
-        elif not settings.enable_mixed_chunk:
-            yield "let decodes share the prefills' steps", {"serve.enable-mixed-chunk": True}
-        if scenario.prefill is None:
-            yield "prefill on replicas of their own", {"prefill.replicas": scenario.replicas}
-    if cause == "network":
-        if tp % 2 == 0:
-            yield (
-                "half the tensor parallelism, twice the replicas",
-                {tp_key: tp // 2, "replicas": 2 * scenario.replicas},
-            )
-        if scenario.prefill is not None or deployment.gpus > deployment.node.gpus:
-            yield from _for_the_fabric(scenario, deployment.fabric)
-    if cause in ("gpu", "queueing", "kv-capacity") and physical:
-        if replica.model.weight_bytes() > 1.5 * replica.model.parameters():
-            yield "quantise the weights to FP8", {"serve.quantization": "fp8"}
-        yield "twice the tensor parallelism", {tp_key: 2 * tp}
+    for advice in _BY_CAUSE[cause]:
+        yield from advice(scenario, deployment)
     yield "twice the replicas", {"replicas": 2 * scenario.replicas}
+
+
+def _for_the_queue(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    settings = deployment.settings
+    if isinstance(settings, VllmSettings):
+        limit = {"serve.max-num-seqs": min(4 * settings.max_num_seqs, settings.max_num_batched_tokens)}
+    else:
+        limit = {"serve.max-running-requests": 4 * settings.max_running_requests}
+    yield "let more requests run at once", limit
+
+
+def _for_prefills(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    if scenario.prefill is not None:
+        yield "twice the prefill replicas", {"prefill.replicas": 2 * scenario.prefill.replicas}
+
+
+def _for_the_pool(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    if deployment.replica.model.kv_dtype.bits > 8 and scenario.kv_tokens is None:
+        yield "keep the KV cache in FP8", {"serve.kv-cache-dtype": "fp8_e4m3"}
+
+
+def _for_the_host(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    settings = deployment.settings
+    if isinstance(settings, VllmSettings):
+        off, on = not settings.async_scheduling, {"serve.async-scheduling": True}
+    else:
+        off, on = settings.disable_overlap_schedule, {"serve.disable-overlap-schedule": False}
+    if off:
+        yield "overlap scheduling with the GPU", on
+
+
+def _for_stalls(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    settings = deployment.settings
+    if isinstance(settings, VllmSettings):
+        yield "smaller prefill chunks", {"serve.max-num-batched-tokens": max(settings.max_num_batched_tokens // 4, 1)}
+    elif not settings.enable_mixed_chunk:
+        yield "let decodes share the prefills' steps", {"serve.enable-mixed-chunk": True}
+    if scenario.prefill is None:
+        yield "prefill on replicas of their own", {"prefill.replicas": scenario.replicas}
+
+
+def _for_the_gpu(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    if scenario.step_time is not None:
+        return
+    replica = deployment.replica
+    if replica.model.weight_bytes() > 1.5 * replica.model.parameters():
+        yield "quantise the weights to FP8", {"serve.quantization": "fp8"}
+    yield "twice the tensor parallelism", {_TP_KEYS[scenario.serve.engine]: 2 * replica.layout.tp}
+
+
+def _for_the_network(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
+    if (tp := deployment.replica.layout.tp) % 2 == 0:
+        narrower = {_TP_KEYS[scenario.serve.engine]: tp // 2, "replicas": 2 * scenario.replicas}
+        yield "half the tensor parallelism, twice the replicas", narrower
+    if scenario.prefill is not None or deployment.gpus > deployment.node.gpus:
+        yield from _for_the_fabric(scenario, deployment.fabric)
 
 
 def _for_the_fabric(scenario: Scenario, fabric: Fabric) -> Iterator[Remedy]:
@@ -99,7 +113,18 @@ def _for_the_cache(scenario: Scenario, deployment: Deployment) -> Iterator[Remed
     if off:
         yield "turn the prefix cache on", on
         return
-    if scenario.replicas > 1:
+    if (scenario.prefill or scenario).replicas > 1:
         yield "route by cached prefix", {"router": "cache-aware"}
     if not tiered:
         yield "keep evicted prefixes in host memory", tier
+
+
+_BY_CAUSE = {
+    "queueing": (_for_the_queue, _for_prefills, _for_the_gpu),
+    "kv-capacity": (_for_the_pool, _for_the_gpu),
+    "cache-misses": (_for_the_pool, _for_the_cache, _for_prefills),
+    "host": (_for_the_host,),
+    "prefill-stalls": (_for_prefills, _for_stalls),
+    "network": (_for_the_network,),
+    "gpu": (_for_the_gpu,),
+}

@@ -1,6 +1,5 @@
 """The points of a scenario's `search`, each loaded and priced."""
 
-from collections.abc import Mapping
 from itertools import product
 from math import prod
 from typing import Any
@@ -12,17 +11,14 @@ from dryserve.deployment import sglang, vllm
 from dryserve.deployment.features import depth_flags, idle_keys
 from dryserve.errors import InputError
 from dryserve.fleet import scheduled_changes
+from dryserve.planning.axes import MAX_POINTS, Axes, shown_axes
+from dryserve.planning.load import workload_of
 from dryserve.scenario.command import Command
-from dryserve.scenario.document import MAX_DEPTH, fold, untyped
+from dryserve.scenario.document import fold, untyped
 from dryserve.scenario.load import Source
 from dryserve.scenario.schema import Scenario
-from dryserve.scenario.secrets import HIDDEN, is_secret, scrub, shown_name
 from dryserve.workload.open import open_traffic
 
-MAX_POINTS = 20_000
-Axes = dict[str, list[Any]]
-
-_NOT_SEARCHED = ("search", "prices", "owned_gpus")
 _OFFLOADING = "serve.kv_offloading_size"
 _CACHE_WORDS = ("prefix_cach", "radix", "hicache", "hierarchical_cache", "kv_offload", "lmcache", "tiers")
 
@@ -30,7 +26,7 @@ _CACHE_WORDS = ("prefix_cach", "radix", "hicache", "hierarchical_cache", "kv_off
 class Point:
     """One choice of each searched key, and what is known of it so far."""
 
-    def __init__(self, settings: dict[str, Any], scenario: Scenario | None, reason: str | None) -> None:
+    def __init__(self, settings: dict[str, Any], scenario: Scenario | None, reason: str | None = None) -> None:
         self.settings = settings  # fit to show
         self.choice = settings  # as written, to load the scenario with
         self.scenario = scenario
@@ -42,6 +38,8 @@ class Point:
         self.ranked = True
         self.summary: dict[str, Any] | None = None
         self.reached = 0.0  # the share of the requests that had ended when its run was stopped
+        self.at_risk = False
+        self.peak_hour_rate: float | None = None
 
     @property
     def passes(self) -> bool:
@@ -60,11 +58,12 @@ class Space:
                 f"{source.place('search')}: search has {size:,} points, and the limit is {MAX_POINTS:,}. "
                 "List fewer values."
             )
-        self.axes = axes
+        self._axes = axes
+        self.shown = shown_axes(source, axes)
+        self.searched = {fold(key).partition(".")[0] for key in axes}  # at the top level
         self.notes: list[str] = []
         self.points: list[Point] = []
         self._source = source
-        self._commands: dict[tuple[str, int], str] = {}
         families: dict[tuple[int, ...], list[Point]] = {}
         for choice in product(*(range(len(values)) for values in axes.values())):
             family = families.setdefault(
@@ -74,7 +73,8 @@ class Space:
             if point.scenario is not None:
                 family.append(point)
         self.families = [sorted(one, key=lambda point: sum(point.gpus.values())) for one in families.values() if one]
-        self._check_keys()
+        if not self.families:  # what no point can load with is a mistake in the file, not a finding
+            raise InputError(self.points[0].reason)
         self._share_feature_keys()
         first = self.families[0][0].scenario
         assert first is not None
@@ -84,17 +84,17 @@ class Space:
         self._note_what_differs()
 
     def _point(self, choice: dict[str, int], family: list[Point]) -> Point:
-        settings = {key: self.axes[key][at] for key, at in choice.items()}
+        settings = {key: self._axes[key][at] for key, at in choice.items()}
         names = self._pool_keys(settings)
         settings = {name: None if name == "prefill" != key else settings[key] for key, name in names.items()}
-        shown = {name: None if settings[name] is None else self._shown(key, choice[key]) for key, name in names.items()}
+        shown = {name: None if settings[name] is None else self.shown[key][choice[key]] for key, name in names.items()}
         replicas = shown.get("replicas")
         try:
             if family and family[0].scenario and type(replicas) is int and 1 <= replicas <= 100_000:
                 scenario = structs.replace(family[0].scenario, replicas=replicas)
             else:
                 scenario = self._source.load(settings)
-            point = Point(shown, scenario, None)
+            point = Point(shown, scenario)
             point.choice = settings
             point.gpus = gpus_by_name(scenario)
         except InputError as error:
@@ -117,33 +117,6 @@ class Space:
         has_pool = written or any(fold(key) != "prefill" for key in of_pool)
         moves = has_pool and values.get(_OFFLOADING) and f"prefill.{_OFFLOADING}" not in keys
         return {key: f"prefill.{key}" if moves and fold(key) == _OFFLOADING else key for key in settings}
-
-    def _shown(self, key: str, at: int) -> Any:
-        """A launch command is written afresh, as it may hold a key."""
-        value = self.axes[key][at]
-        if fold(key) in ("serve", "prefill.serve", "prefill") and untyped(value) is not None:
-            if (key, at) not in self._commands:
-                self._commands[key, at] = self._without_secrets(key, value, at)
-            return self._commands[key, at]
-        if fold(key) == "engine_version" and isinstance(value, str):
-            return str(value)
-        return HIDDEN if is_secret(key) else scrub(untyped(value))
-
-    def _without_secrets(self, key: str, value: Any, at: int) -> Any:
-        if isinstance(value, dict):
-            return {
-                name: self._without_secrets(key, item, at) if fold(name) == "serve" else scrub(untyped(item))
-                for name, item in value.items()
-            }
-        try:
-            return self._source.command(value).text
-        except InputError:
-            return f"(command {at + 1})"
-
-    def _check_keys(self) -> None:
-        """What no point can load with is a mistake in the file, not a finding."""
-        if not self.families:
-            raise InputError(self.points[0].reason)
 
     def _share_feature_keys(self) -> None:
         """A key such as `speculation` is for those points that switch its feature on."""
@@ -178,7 +151,7 @@ class Space:
         return {name: known.get(name) for name in sorted(used)}
 
     def _note_what_differs(self) -> None:
-        searched = {fold(key).partition(".")[0] for key in self.axes}
+        searched = self.searched
         if searched & {"workload", "seed", "slo"}:
             self.notes.append(
                 "The candidates differ in their traffic or SLO, so the best may only have an easier task."
@@ -187,18 +160,16 @@ class Space:
             self.notes.append("Prices leave the network out, so a faster one costs no more here.")
             scenarios = [family[0].scenario for family in self.families]
             models = {one.network.model if one and one.network else "analytic" for one in scenarios}
-            if len(models) > 1 and "network.model" not in map(fold, self.axes):
+            if len(models) > 1 and "network.model" not in map(fold, self._axes):
                 self.notes.append("The candidates run on different network models. Set network.model to use one.")
         if self.scenario.kv_tokens and searched & {"gpu", "serve"} and "kv_tokens" not in searched:
             self.notes.append("Every candidate has the pool that kv_tokens gives. Remove it to let each size its own.")
 
     def _leave_caches_unranked(self) -> None:
-        if self.scenario.workload is None:
-            raise InputError("The scenario has no workload. Give a trace, or describe requests under `workload`.")
         # A bad trace is refused here, once, and not as the fault of each point.
-        if any(one.knows_prefixes for one in open_traffic(self.scenario.workload, self.scenario.seed).workloads):
+        if any(one.knows_prefixes for one in open_traffic(workload_of(self.scenario), self.scenario.seed).workloads):
             return
-        held = {key: _neutral(key, untyped(values)) for key, values in self.axes.items() if _is_cache_setting(key)}
+        held = {key: _neutral(key, untyped(values)) for key, values in self._axes.items() if _is_cache_setting(key)}
         for point in self.points:
             own = point.settings
             point.ranked = all(own.get(key, own.get(f"prefill.{key}", value)) == value for key, value in held.items())
@@ -232,47 +203,3 @@ def gpus_by_name(scenario: Scenario) -> dict[str, int]:
 
 def _gpus(command: Command) -> int:
     return (vllm.layout if command.engine == "vllm" else sglang.layout)(command).gpus
-
-
-def read_axes(source: Source) -> Axes:
-    """The scenario's `search`, with dotted keys and a list for each."""
-    if untyped(source.search) is None:
-        return {}
-    if not isinstance(source.search, Mapping):
-        raise InputError(f"{source.place('search')}: search takes a list for each key, as in `replicas: [1, 2, 4]`.")
-    axes: Axes = {}
-    for key, values in _flattened(source.search, ""):
-        place = f"{source.place('search', fold(key))}: search.{shown_name(key)}"
-        if fold(key).partition(".")[0] in _NOT_SEARCHED:
-            raise InputError(f"{place} cannot be searched. Set it at the top level.")
-        if fold(key) in map(fold, axes):
-            raise InputError(f"{place} is given twice. Keep one of the two.")
-        axes["replicas" if fold(key) == "replicas" else key] = _values(values, place)
-    return axes
-
-
-def _flattened(mapping: Mapping[Any, Any], prefix: str) -> list[tuple[str, Any]]:
-    pairs = []
-    for key, value in mapping.items():
-        if isinstance(value, Mapping) and not _is_range(value) and value and prefix.count(".") < MAX_DEPTH:
-            pairs += _flattened(value, f"{prefix}{key}.")
-        else:
-            pairs.append((f"{prefix}{key}", value))
-    return pairs
-
-
-def _is_range(value: Any) -> bool:
-    if not isinstance(value, Mapping) or sorted(fold(str(key)) for key in value) != ["max", "min"]:
-        return False
-    return all(type(untyped(end)) is int for end in value.values())
-
-
-def _values(written: Any, place: str) -> list[Any]:
-    if _is_range(written):
-        ends = {fold(key): untyped(end) for key, end in written.items()}
-        written = range(ends["min"], ends["max"] + 1)
-    if not isinstance(written, list | tuple | range) or not written:
-        raise InputError(f"{place} must be a list of values, such as [1, 2, 4], or whole numbers {{min: 1, max: 8}}.")
-    if written[MAX_POINTS:]:
-        raise InputError(f"{place} has more than {MAX_POINTS:,} values, the limit. List fewer.")
-    return list({repr(value): value for value in written}.values())

@@ -1,8 +1,10 @@
 """Every point of `search`, on the same traffic."""
 
 from dryserve.errors import InputError
-from dryserve.planning.space import Space, read_axes
-from dryserve.planning.trials import Json, simulate_points
+from dryserve.planning.axes import read_axes
+from dryserve.planning.slo import Json
+from dryserve.planning.space import Space
+from dryserve.planning.trials import simulate_points
 from dryserve.planning.verdict import answer
 from dryserve.planning.workers import Workers
 from dryserve.scenario.load import Source

@@ -1,36 +1,35 @@
 """From the points of a search to its answer: the best, the finalists and the Pareto front."""
 
 from math import inf
-from typing import Any
+
+from msgspec import to_builtins
 
 from dryserve.planning.commands import benchmark_command, launch_command
+from dryserve.planning.slo import Json, percentile, refused
 from dryserve.planning.space import Point, Space
-from dryserve.planning.trials import Json, refused
-from dryserve.scenario.schema import Slo
 
-LATENCY = "mean_e2e_latency_ms"
-
+_LATENCY = "mean_e2e_latency_ms"
 _FINALISTS = 4
 _COMPARED = ("mean_ttft_ms", "mean_tpot_ms", "output_throughput")
 _SAME_WITHOUT_BARS = 0.01
 
 
-def figure(point: Point, key: str, absent: float = inf) -> float:
+def _figure(point: Point, key: str, absent: float = inf) -> float:
     value = (point.summary or {}).get(key)
     return absent if value is None else float(value)
 
 
 def by_cost(point: Point) -> tuple[float, ...]:
-    return point.cost, figure(point, LATENCY)
+    return point.cost, _figure(point, _LATENCY)
 
 
-def by_goodput(point: Point) -> tuple[float, ...]:
+def _by_goodput(point: Point) -> tuple[float, ...]:
     """Refusing requests is no way to a high goodput."""
-    return not point.passes, bool(point.summary and refused(point.summary)), -figure(point, "goodput", 0), point.cost
+    return not point.passes, bool(point.summary and refused(point.summary)), -_figure(point, "goodput", 0), point.cost
 
 
 def _by_closeness(point: Point) -> tuple[float, ...]:
-    return not _is_sound(point), -figure(point, "worst_hour_attainment", 0), figure(point, LATENCY), point.cost
+    return not _is_sound(point), -_figure(point, "worst_hour_attainment", 0), _figure(point, _LATENCY), point.cost
 
 
 def _is_sound(point: Point) -> bool:
@@ -39,12 +38,16 @@ def _is_sound(point: Point) -> bool:
 
 def usable(space: Space) -> list[Point]:
     """The simulated points that can be the answer, best first."""
-    done = [point for point in space.points if point.summary and point.ranked and _is_owned(point)]
+    done = _eligible(space)
     if all(point.summary and point.summary["meets_slo"] is None for point in done):
         return sorted(filter(_is_sound, done), key=by_cost)
     if space.scenario.owned_gpus:
-        return sorted((point for point in done if figure(point, "goodput", 0)), key=by_goodput)
+        return sorted((point for point in done if _figure(point, "goodput", 0)), key=_by_goodput)
     return sorted((point for point in done if point.passes), key=by_cost)
+
+
+def _eligible(space: Space) -> list[Point]:
+    return [point for point in space.points if point.summary and point.ranked and _is_owned(point)]
 
 
 def _is_owned(point: Point) -> bool:
@@ -69,7 +72,7 @@ def answer(space: Space) -> Json:
     best = ranked[0] if ranked else None
     front = _front(ranked)
     finalists = _finalists(ranked, front, bool(space.scenario.owned_gpus))
-    simulated = [point for point in space.points if point.summary and point.ranked and _is_owned(point)]
+    simulated = _eligible(space)
     closest = min(simulated, key=_by_closeness) if simulated and not best else None
     for point in space.points:
         if point is not best and not point.reason:
@@ -88,6 +91,8 @@ def answer(space: Space) -> Json:
         "pareto": [numbers[point] for point in front],
         "closest": candidates[closest] if closest else None,
         "percentile": percentile(space.scenario.slo),
+        "search": space.shown,
+        "slo": None if "slo" in space.searched else to_builtins(space.scenario.slo),
         "prices": space.prices,
         "notes": space.notes,
     }
@@ -97,21 +102,16 @@ def _finalists(ranked: list[Point], front: list[Point], owned: bool) -> list[Poi
     """One stands for all whose settings made no difference, such as the routers of a single replica."""
     distinct: dict[tuple[float, ...], Point] = {}
     for point in ranked:
-        distinct.setdefault((point.cost, *(figure(point, key) for key in _COMPARED)), point)
+        distinct.setdefault((point.cost, *(_figure(point, key) for key in _COMPARED)), point)
     ranked = list(distinct.values())
     rivals = [point for point in ranked[1:] if owned or point.cost == ranked[0].cost]
     return list(dict.fromkeys([*ranked[:1], *rivals[:2], *front, *ranked]))[:_FINALISTS]
 
 
-def percentile(slo: Slo | None) -> str:
-    """The lowest in a summary that covers the share of requests that must meet the SLO."""
-    return "p90" if slo is None or slo.attainment <= 0.9 else "p95" if slo.attainment <= 0.95 else "p99"
-
-
 def _front(points: list[Point]) -> list[Point]:
     front: list[Point] = []
     for point in sorted(points, key=by_cost):
-        if _is_sound(point) and (not front or figure(point, LATENCY) < figure(front[-1], LATENCY)):
+        if _is_sound(point) and (not front or _figure(point, _LATENCY) < _figure(front[-1], _LATENCY)):
             front.append(point)
     return front
 
@@ -137,13 +137,13 @@ def _alike(one: Point, other: Point) -> bool:
 
 def _within(one: Point, other: Point, key: str) -> bool:
     assert other.summary is not None
-    own = figure(other, key, 0)
+    own = _figure(other, key, 0)
     close = own * (1 - _SAME_WITHOUT_BARS), own * (1 + _SAME_WITHOUT_BARS)
     low, high = (other.summary["error_bars"] or {}).get(key) or close
-    return bool(low <= figure(one, key, 0) <= high)
+    return bool(low <= _figure(one, key, 0) <= high)
 
 
-def _candidate(point: Point) -> dict[str, Any]:
+def _candidate(point: Point) -> Json:
     scenario, summary = point.scenario, point.summary
     candidate = {
         "settings": point.settings,
@@ -158,19 +158,6 @@ def _candidate(point: Point) -> dict[str, Any]:
     if scenario and scenario.prefill:
         candidate["prefill_serve"] = launch_command(scenario.prefill.serve or scenario.serve)
     if scenario and summary:
-        candidate["benchmark"], candidate["benchmark_note"] = benchmark_command(scenario, summary)
-        candidate["at_risk"] = _at_risk(point)
+        candidate["benchmark"], candidate["benchmark_note"] = benchmark_command(scenario, summary, point.peak_hour_rate)
+        candidate["at_risk"] = point.at_risk
     return candidate | {"summary": summary}
-
-
-def _at_risk(point: Point) -> bool:
-    """Whether it meets the SLO, but would not with its latencies at the top of their error bars."""
-    summary, slo = point.summary, point.scenario and point.scenario.slo
-    if not (summary and slo and point.passes and summary["error_bars"]):
-        return False
-    statistic = percentile(slo)
-    for name, limit in (("ttft", slo.ttft_ms), ("tpot", slo.tpot_ms)):
-        bar = summary["error_bars"].get(f"mean_{name}_ms")
-        if limit and bar and summary[f"{statistic}_{name}_ms"] * bar[1] / summary[f"mean_{name}_ms"] > limit:
-            return True
-    return False

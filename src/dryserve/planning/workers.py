@@ -19,7 +19,7 @@ class Workers:
     """A context manager. No process that it starts outlives it.
 
     At most `jobs` tasks run at once. Finished ones are kept in the file `journal`, and not run again.
-    `progress` hears what share of the current `map` is done.
+    `progress` hears what share of the tasks is done.
     """
 
     def __init__(
@@ -32,6 +32,7 @@ class Workers:
         if jobs is not None and jobs < 1:
             raise InputError(f"--jobs is {jobs}. Give at least 1, or leave it out to use every core.")
         self._progress = progress
+        self._done = 0
         with ExitStack() as stack:
             self._journal = None if journal is None else stack.enter_context(closing(Journal(journal)))
             self._runner = _runner(ray_address, jobs)
@@ -44,17 +45,20 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def map(self, function: Function, tasks: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    def map(self, function: Function, tasks: Iterable[Any], later: int = 0) -> Iterator[tuple[int, Any]]:
         """(position, result) for each task, as they finish. What a task raises is raised here.
 
         `function` is at the top level of a module. Its tasks and results pass through JSON, wherever it runs.
+        `later` is a guess, for the progress, at how many tasks will follow these.
         """
         positions: dict[str, list[int]] = {}
         for position, task in enumerate(tasks):
             positions.setdefault(request(function, task), []).append(position)
-        for done, (line, reply) in enumerate(self._replies(function, list(positions)), 1):
+        expected = self._done + len(positions) + later
+        for line, reply in self._replies(function, list(positions)):
+            self._done += 1
             if self._progress is not None:
-                self._progress(done / len(positions))
+                self._progress(self._done / expected)
             for position in positions[line]:
                 yield position, result(reply)
 

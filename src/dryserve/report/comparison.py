@@ -4,7 +4,7 @@ from statistics import median
 
 from dryserve.calibration.compare import Comparison
 from dryserve.cost.profile import Metric, Profile
-from dryserve.report.terminal import printable
+from dryserve.report.text import printable, prose
 
 _LABELS = {
     "mean_ttft_ms": "mean TTFT, ms",
@@ -27,7 +27,7 @@ def format_comparisons(comparisons: list[Comparison]) -> str:
         for key, label in _LABELS.items():
             if key in run.predicted:
                 lines.append(_row(label, f"{run.measured[key]:,.2f}", *_against(run.predicted[key], run.measured[key])))
-        lines += [*(f"  Note: {note}" for note in run.notes), ""]
+        lines += [*(prose(note, 8, "  Note:") for note in run.notes), ""]
     return printable([[*lines, f"Median error: {_medians([run.error for run in comparisons])}"]])
 
 
@@ -45,7 +45,7 @@ def format_calibration(profile: Profile, notes: list[str], path: str) -> str:
             for run in profile.runs
         ]
         lines.append(f"Median error {stage + ':':<8}{_medians(errors)}")
-    return printable([[*lines, *(f"Note: {note}" for note in notes), *_closing(profile, path)]])
+    return printable([[*lines, *(prose(note, 6, "Note:") for note in notes), *_closing(profile, path)]])
 
 
 def format_kernels(profile: Profile, path: str) -> str:

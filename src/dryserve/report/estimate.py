@@ -1,25 +1,23 @@
 """An estimate to read at a glance."""
 
-from typing import Any
-
-from dryserve.report.terminal import figure, labelled, setup_lines
+from dryserve.report.terminal import note_lines, setup_lines, unmodelled_lines
+from dryserve.report.text import Json, figure, labelled, printable
 
 _LIMITS = {"decode": "the decode pool", "prefill": "the prefill pool", "transfer": "the transfer of KV"}
 
 
-def format_estimate(found: dict[str, Any]) -> str:
+def format_estimate(found: Json) -> str:
     sections = [
         [labelled("Estimate", "in closed form, not simulated: no queueing, no tails, and every reusable prefix a hit")],
         setup_lines(found),
         [*_traffic(found), *_speed(found)],
-        [labelled("Not modelled", ", ".join(found["unmodelled_flags"]))] if found["unmodelled_flags"] else [],
-        [labelled("Note", note) for note in found["notes"]],
+        unmodelled_lines(found),
+        note_lines(found),
     ]
-    text = "\n\n".join("\n".join(lines) for lines in sections if lines)
-    return "".join(char if char.isprintable() or char == "\n" else " " for char in text) + "\n"
+    return printable(sections)
 
 
-def _traffic(found: dict[str, Any]) -> list[str]:
+def _traffic(found: Json) -> list[str]:
     lengths = f"{found['mean_input_tokens']:,.0f} tokens in and {found['mean_output_tokens']:,.0f} out"
     reuse = found["ideal_cache_hit_rate"]
     fit = f"{found['weights_gb_per_gpu']:,.1f} GB of weights a GPU, and {found['requests_at_once']:,} requests at once"
@@ -29,7 +27,7 @@ def _traffic(found: dict[str, Any]) -> list[str]:
     ]
 
 
-def _speed(found: dict[str, Any]) -> list[str]:
+def _speed(found: Json) -> list[str]:
     rates = (figure(found[f"peak_{kind}_throughput"]) for kind in ("request", "output"))
     limit = f", set by {_LIMITS[found['peak_set_by']]}" if found["peak_set_by"] else ""
     return [
@@ -41,7 +39,7 @@ def _speed(found: dict[str, Any]) -> list[str]:
     ]
 
 
-def _offered(found: dict[str, Any]) -> str:
+def _offered(found: Json) -> str:
     if found["load"] is None:
         return f"{found['concurrency']:,} clients" if found["concurrency"] else "every request at once"
     grows = ", so the queue grows" if found["load"] >= 1 else ""

@@ -1,18 +1,18 @@
 """The summary of a graph's timeline."""
 
 import re
-from typing import Any
 
 from dryserve.cost.graph.tasks import Graph, Timeline
+from dryserve.report.text import Json
 from dryserve.units import MS
 
 _LAYER = re.compile(r" \d+[ab]?$")
 _SHOWN = 20
 
 
-def summarise(graph: Graph, timeline: Timeline) -> dict[str, Any]:
+def summarise(graph: Graph, timeline: Timeline) -> Json:
     """Tasks whose names differ only in the layer are added up."""
-    work: dict[tuple[str, str], dict[str, Any]] = {}
+    work: dict[tuple[str, str], Json] = {}
     for task, start, end, alone in zip(graph.tasks, timeline.starts, timeline.ends, timeline.alone, strict=True):
         name = _LAYER.sub("", task.name)
         row = work.setdefault(
@@ -30,7 +30,7 @@ def summarise(graph: Graph, timeline: Timeline) -> dict[str, Any]:
     }
 
 
-def format_graph(summary: dict[str, Any]) -> str:
+def format_graph(summary: Json) -> str:
     lines = [
         f"The step takes {summary['total_ps'] / MS:,.3f} ms, in {summary['tasks']:,} tasks.",
         f"Communication takes {summary['communication_ps'] / MS:,.3f} ms, "

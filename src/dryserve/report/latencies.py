@@ -1,42 +1,20 @@
 """The report's distributions of latency: of all requests, by class, and by what the cache gave them."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from random import Random
-from typing import TypeVar
 
-from dryserve.metrics.results import COMPLETED, WIDTH, Results
-from dryserve.report.charts import (
-    BLUE,
-    COLOURS,
-    GREEN,
-    LEAST_MS,
-    ORANGE,
-    PURPLE,
-    axis,
-    figure,
-    label,
-    latency_axis,
-)
-from dryserve.report.page import Chart, Json, Section, Table, number, percent
-from dryserve.report.series import column
+from dryserve.metrics.results import WIDTH, Results
+from dryserve.report.charts import BLUE, COLOURS, GREEN, LEAST_MS, ORANGE, PURPLE, axis, label, latency_axis, plot
+from dryserve.report.page import Chart, Section, Table
+from dryserve.report.series import column, completed_by, mean
+from dryserve.report.terminal import LATENCIES, latency_names
+from dryserve.report.text import Json, figure, percent
 
 _SAMPLE = 20_000
 _SHARES = (*(step / 100 for step in range(100)), 0.995, 0.999, 1.0)
 _LONGEST_NAME = 28
-_TITLES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e_latency": "End to end", "queue": "Queue"}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
 _WARMTH = {"cold": ORANGE, "warm: GPU": BLUE, "warm: host": GREEN, "warm: storage": PURPLE}
-_Key = TypeVar("_Key")
-
-
-def completed_by(results: Results, keys: Iterable[_Key]) -> dict[_Key, list[int]]:
-    """The rows of completed requests, given a key for every row."""
-    groups = defaultdict(list)
-    for row, (status, key) in enumerate(zip(column(results, "status"), keys, strict=True)):
-        if status == COMPLETED:
-            groups[key].append(row)
-    return dict(groups)
 
 
 def latency_section(summary: Json, results: Results) -> Section:
@@ -45,8 +23,8 @@ def latency_section(summary: Json, results: Results) -> Section:
     names = results.classes or ["all"]
     lines = [(names[group], colour, _sample(by_class[group])) for group, colour in zip(largest, COLOURS, strict=False)]
     charts = [_curves(results, key, lines) for key in ("ttft", "tpot", "e2e_latency", "queue")]
-    titles = _TITLES | ({"task": "Whole task"} if summary["completed_tasks"] else {})
-    rows = [[title, *(number(summary[f"{one}_{key}_ms"]) for one in _STATISTICS)] for key, title in titles.items()]
+    titles = latency_names(summary)
+    rows = [[title, *(figure(summary[f"{one}_{key}_ms"]) for one in _STATISTICS)] for key, title in titles.items()]
     text = "Each curve gives the share of completed requests that took no longer."
     if len(by_class) > len(largest):
         text += f" Only the {len(largest)} largest classes are drawn."
@@ -57,13 +35,12 @@ def warmth_section(results: Results) -> Section:
     tokens = (column(results, name) for name in ("input_tokens", "cached_tokens", "host", "storage"))
     groups = completed_by(results, map(_warmth, *tokens))
     lines = [(name, colour, _sample(groups[name])) for name, colour in _WARMTH.items() if name in groups]
-    total, prompts = sum(map(len, groups.values())), column(results, "input_tokens")
+    total = sum(map(len, groups.values()))
     table = []
     for name, _, _ in lines:
         rows = groups[name]
-        means = [sum(map(column(results, key).__getitem__, rows)) / len(rows) / 1e6 for key in ("queue", "ttft")]
-        prompt = sum(map(prompts.__getitem__, rows)) / len(rows)
-        table.append([name, f"{len(rows):,}", percent(len(rows) / total), *map(number, (prompt, *means))])
+        means = [mean(results, "input_tokens", rows), *(mean(results, key, rows) / 1e6 for key in ("queue", "ttft"))]
+        table.append([name, f"{len(rows):,}", percent(len(rows) / total), *map(figure, means)])
     header = ["", "requests", "share", "mean prompt", "mean queue, ms", "mean TTFT, ms"]
     text = "A warm request found at least half of its prompt cached. It counts under the slowest tier that it read."
     charts = [_curves(results, key, lines) for key in ("queue", "ttft")]
@@ -94,7 +71,7 @@ def _curves(results: Results, key: str, lines: list[tuple[str, str, list[int]]])
         for trace in traces:
             trace["x"] = [max(value, LEAST_MS) for value in trace["x"]]
     y_axis = axis("", tickformat=".0%", hoverformat=".1%", range=[0, 1.02])
-    return Chart(_TITLES[key], "", figure(traces, x_axis, y_axis, hovermode="y unified", showlegend=len(lines) > 1))
+    return Chart(LATENCIES[key], "", plot(traces, x_axis, y_axis, hovermode="y unified", showlegend=len(lines) > 1))
 
 
 def _nanoseconds(results: Results, key: str, rows: list[int]) -> Iterable[float]:

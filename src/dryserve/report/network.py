@@ -1,14 +1,12 @@
 """What `dryserve net` prints."""
 
-from typing import Any
-
 from dryserve.network.keys.scale_up import PRESETS
-from dryserve.report.terminal import figure, labelled
+from dryserve.report.text import Json, columns, figure, labelled, printable
 
 _COLUMNS = ("min", "median", "p99", "max")
 
 
-def format_network(summary: dict[str, Any]) -> str:
+def format_network(summary: Json) -> str:
     shape = f"Clos of {summary['leaves']:,} x {summary['spines']:,} (leaves x spines)" if summary["spines"] else "star"
     if summary["topology"] == "dragonfly":
         shape = "dragonfly (routers: {routers:,}, groups: {groups:,})".format_map(summary)
@@ -20,10 +18,10 @@ def format_network(summary: dict[str, Any]) -> str:
         labelled("Flows", f"{summary['flows']:,}, with {summary['bytes']:,} bytes"),
         labelled("Duration", f"{summary['duration_us']:,.3f} us"),
         "",
-        labelled("", "".join(f"{column:>11}" for column in _COLUMNS)),
+        columns("", _COLUMNS),
     ]
     for title, name in (("Flow time, us", "fct_us"), ("Slowdown", "slowdown")):
-        lines.append(labelled(title, "".join(f"{figure(summary[f'{column}_{name}']):>11}" for column in _COLUMNS)))
+        lines.append(columns(title, (figure(summary[f"{column}_{name}"]) for column in _COLUMNS)))
     if summary["packets"] is not None:
         lines += [
             "",
@@ -37,4 +35,4 @@ def format_network(summary: dict[str, Any]) -> str:
     for at, link in enumerate(summary["busiest_links"]):
         text = "{link}: {utilization:.1%} busy, {bytes:,} bytes".format_map(link)
         lines += [labelled("", text)] if at else ["", labelled("Busiest links", text)]
-    return "\n".join(lines) + "\n"
+    return printable([lines])

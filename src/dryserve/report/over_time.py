@@ -1,25 +1,9 @@
-"""The report's charts over time: the whole run, and single steps."""
+"""The report's charts of the whole run over time."""
 
-from dryserve.metrics.meter import Timeline
-from dryserve.report.charts import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PURPLE,
-    RED,
-    axis,
-    figure,
-    latency_axis,
-)
-from dryserve.report.page import Chart, Json, Section
-from dryserve.report.series import launches, scheduler_names, step_kind
+from dryserve.report.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, axis, latency_axis, plot
+from dryserve.report.page import Chart, Section
+from dryserve.report.text import Json, time_unit
 
-_MOST_SCHEDULERS = 4
-_MOST_STEPS = 10_000
-_STEPS_AROUND = 2000  # steps out of view are added until there are this many
-_LAUNCHES_IN_VIEW = 20
-_STEP_COLOURS = {"host": PURPLE, "prefill": ORANGE, "mixed": GREEN, "decode": BLUE}
 Series = dict[str, list[float | None]]
 
 
@@ -58,8 +42,7 @@ def _chart(series: Series, title: str, caption: str, y_axis: Json, lines: list[t
         (start or 0) + (span or 0) / 2 for start, span in zip(series["time_s"], series["interval_s"], strict=True)
     ]
     end = sum(span or 0 for span in series["interval_s"])
-    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
-    unit, size = next((one for one in units if end >= 3 * one[1]), ("seconds", 1))
+    unit, size = time_unit(end, 3)
     traces = [
         {
             "name": name,
@@ -71,76 +54,5 @@ def _chart(series: Series, title: str, caption: str, y_axis: Json, lines: list[t
         }
         for key, name, colour in lines
     ]
-    x_axis = axis(unit, range=[0, end / size], hoverformat=",.4~r")
-    return Chart(title, caption, figure(traces, x_axis, y_axis, showlegend=True))
-
-
-def step_section(timeline: Timeline) -> Section | None:
-    kept = list(launches(timeline))
-    shown = _first_schedulers(timeline, {launch[0] for launch in kept})
-    kept = [launch for launch in kept if launch[0] in shown]
-    if not kept:
-        return None
-    start, end = _view([launch for launch in kept if launch[0] == shown[0]])
-    names = scheduler_names(timeline.meters)
-    bars: dict[str, list[tuple[str, int, int, str]]] = {kind: [] for kind in _STEP_COLOURS}
-    nearest = sorted(kept, key=lambda launch: max(start - launch[3], launch[2] - end, 0))
-    for meter, host, began, ended, steps, decodes, prefills, tokens in nearest:
-        cpu, gpu = f"{names[meter]} CPU", f"{names[meter]} GPU"
-        kind, text = step_kind(decodes, prefills), f"{decodes:,} decodes, {prefills:,} prefills of {tokens:,} tokens"
-        bars["host"].append((cpu, host, began, ""))
-        if steps > 1:
-            for step in range(1, min(steps, _MOST_STEPS - len(bars["host"]))):
-                shift = step * (ended - began) // steps
-                bars["host"].append((cpu, host + shift, began + shift, ""))
-            text = f"{steps:,} steps of {decodes:,} decodes"
-        bars[kind].append((gpu, began, ended, text))
-        if len(bars["host"]) >= (_MOST_STEPS if start <= ended and began <= end else _STEPS_AROUND):
-            break
-    traces = [_bars(kind, found, start) for kind, found in bars.items() if found]
-    lanes = [f"{names[meter]} {part}" for meter in shown for part in ("CPU", "GPU")]
-    drawn = figure(
-        traces,
-        axis(f"ms, from {start / 1e9:,.3f} s", range=[0, (end - start) / 1e6], tickformat=",~f"),
-        axis("", type="category", categoryarray=lanes, autorange="reversed", fixedrange=True, ticklabelstandoff=6),
-        barmode="overlay",
-        hovermode="closest",
-        dragmode="pan",
-        height=90 + 34 * len(lanes),
-    )
-    caption = (
-        "A busy moment early in the run; drag to move. Host work is drawn just before the step that it launches. "
-        "A stretch of like decode steps is one GPU bar, gaps included."
-    )
-    return Section("CPU and GPU", charts=[Chart("", caption, drawn, wide=True)])
-
-
-def _first_schedulers(timeline: Timeline, meters: set[int]) -> list[int]:
-    """As many from a prefill pool as from those that decode."""
-    pools: dict[bool, list[int]] = {}
-    for meter in sorted(meters):
-        pools.setdefault(timeline.meters[meter].prefills_only, []).append(meter)
-    return [meter for pool in pools.values() for meter in pool[: _MOST_SCHEDULERS // len(pools)]]
-
-
-def _view(steps: list[tuple[int, ...]]) -> tuple[int, int]:
-    """Of the stretches that open with a prefill, a short one: it has steps to see, and little idle time."""
-    count = min(_LAUNCHES_IN_VIEW, len(steps))
-    firsts = [at for at in range(len(steps) - count + 1) if steps[at][6]] or [0]
-    stretches = sorted((steps[at + count - 1][3] - steps[at][1], steps[at][1]) for at in firsts)
-    length, start = stretches[len(stretches) // 10]
-    return start, start + length
-
-
-def _bars(kind: str, bars: list[tuple[str, int, int, str]], origin: int) -> Json:
-    return {
-        "type": "bar",
-        "orientation": "h",
-        "name": kind,
-        "y": [lane for lane, *_ in bars],
-        "base": [(start - origin) / 1e6 for _, start, _, _ in bars],
-        "x": [(end - start) / 1e6 for _, start, end, _ in bars],
-        "hovertext": [f"{(end - start) / 1e6:,.2f} ms<br>{text}" for _, start, end, text in bars],
-        "hoverinfo": "text+name",
-        "marker": {"color": _STEP_COLOURS[kind], "line": {"color": "#fff", "width": 0 if kind == "host" else 0.5}},
-    }
+    x_axis = axis("seconds" if size == 1 else unit, range=[0, end / size], hoverformat=",.4~r")
+    return Chart(title, caption, plot(traces, x_axis, y_axis, showlegend=True))

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
-from typing import Any
 
 from jinja2 import Template
 from msgspec import Struct
 
-Json = dict[str, Any]
+from dryserve.report.text import Json, figure
+
 Tile = tuple[str, str, str]  # label, value, detail
 
 
@@ -31,7 +31,7 @@ class Section(Struct):
     paragraphs: Sequence[str] = ()
     charts: Sequence[Chart] = ()
     table: Table | None = None
-    commands: Sequence[tuple[str, str]] = ()
+    commands: Sequence[tuple[str, str, str]] = ()  # label, command, note
 
 
 class Page(Struct):
@@ -57,26 +57,16 @@ def _read(*path: str) -> str:
         return file.read()
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
 def speed_tiles(summary: Json) -> list[Tile]:
-    output = "Output tokens/s", number(summary["output_throughput"]), interval(summary, "output_throughput")
+    output = "Output tokens/s", figure(summary["output_throughput"]), interval(summary, "output_throughput")
     return [_latency_tile(summary, "ttft", "TTFT"), _latency_tile(summary, "tpot", "TPOT"), output]
 
 
 def _latency_tile(summary: Json, key: str, name: str) -> Tile:
-    detail = [interval(summary, f"mean_{key}_ms"), f"p99 {number(summary[f'p99_{key}_ms'])} ms"]
-    return f"Mean {name}", f"{number(summary[f'mean_{key}_ms'])} ms", "\n".join(filter(None, detail))
+    detail = [interval(summary, f"mean_{key}_ms"), f"p99 {figure(summary[f'p99_{key}_ms'])} ms"]
+    return f"Mean {name}", f"{figure(summary[f'mean_{key}_ms'])} ms", "\n".join(filter(None, detail))
 
 
 def interval(summary: Json, key: str) -> str:
     bars = summary["error_bars"] or {}
-    return f"{bars['level']:.0%} likely {number(bars[key][0])} to {number(bars[key][1])}" if bars.get(key) else ""
+    return f"{bars['level']:.0%} likely {figure(bars[key][0])} to {figure(bars[key][1])}" if bars.get(key) else ""

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from dryserve.metrics.results import STATUSES, UNKNOWN, Results
-from dryserve.report.series import COLUMNS, column, launches, scheduler_names, step_kind
+from dryserve.report.series import COLUMNS, column, launches, scheduler_names
 
 MOST_REQUESTS = 20_000
 _Event = dict[str, Any]
@@ -44,15 +44,16 @@ def perfetto_trace(results: Results) -> str:
 def _steps(results: Results, threads: list[_Event]) -> Iterator[_Event]:
     names = scheduler_names(results.timeline.meters)
     lanes: dict[int, tuple[_Lanes, _Lanes]] = {}
-    for meter, host, start, end, steps, decodes, prefills, tokens in launches(results.timeline):
+    for launch in launches(results.timeline):
+        meter, host, start, end = launch[:4]
         if meter not in lanes:
             lanes[meter] = _Lanes(meter + 2, "CPU", threads), _Lanes(meter + 2, "GPU", threads)
             yield _name("process_name", meter + 2, names[meter])
         cpu, gpu = lanes[meter]
         if host < start:
             yield _slice("schedule", host, start, cpu.take(host, start))
-        shape = {"steps": steps, "decodes": decodes, "prefills": prefills, "prefill_tokens": tokens}
-        yield _slice(step_kind(decodes, prefills), start, end, gpu.take(start, end)) | {"args": shape}
+        shape = {name: getattr(launch, name) for name in ("steps", "decodes", "prefills", "prefill_tokens")}
+        yield _slice(launch.kind, start, end, gpu.take(start, end)) | {"args": shape}
 
 
 def _requests(results: Results, threads: list[_Event]) -> Iterator[_Event]:

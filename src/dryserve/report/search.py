@@ -1,79 +1,66 @@
 """The answer of a search, to read at a glance."""
 
-from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
-from dryserve.report.terminal import figure, labelled, pool_size, printable, trust_lines
-
-Json = dict[str, Any]
+from dryserve.report.candidates import (
+    GOALS,
+    choices,
+    latency_titles,
+    load,
+    searched,
+    settings,
+    speculation_lines,
+    tail_titles,
+    what_none_does,
+)
+from dryserve.report.terminal import engine_title, note_lines, pool_size, trust_lines, unmodelled_lines
+from dryserve.report.text import Json, attained, figure, labelled, printable, prose, table, terminal_width, unbroken
 
 _MOST_ROWS = 12
-_COMMANDS = {"serve": "Launch", "prefill_serve": "Prefill", "benchmark": "Check with", "benchmark_note": ""}
 _MOST_POINTS = 100
-GOALS = {
-    "cost": "the cheapest that meets the SLO",
-    "goodput": "the highest goodput on the GPUs that you own",
-    "no-slo": "the cheapest that keeps up, as there is no SLO",
-}
-_STATUS_WORDS = {
-    "simulated": "simulated to the end",
-    "stopped-early": "stopped early",
-    "ruled-out": "ruled out without a run",
-    "cannot-run": "cannot run",
-    "not-simulated": "left aside",
-}
+_LAUNCHES = {"serve": "Launch", "prefill_serve": "Prefill"}
+_WIDEST_TABLE = 200  # with no terminal to fit
+_INDENT = 8  # of what stands under a row
+_LEGEND = "Times are in ms. The share within the SLO is the worst hour's, with * if it is met."
 
 
 def format_search(search: Json) -> str:
     candidates = search["candidates"]
-    sections = [_verdict(search)]
-    for rank, number in enumerate(search["finalists"], 1):
-        sections.append(_finalist(f"Finalist {rank}", candidates[number], search))
-    if closest := search["closest"]:
-        sections.append(_finalist("Closest", closest, search))
-    if len(front := [candidates[number] for number in search["pareto"]]) > 1:
-        sections.append(["Pareto front of cost against mean end-to-end latency", *_table(front, _columns(search))])
-    sections += [
-        _speculation(search.get("speculation")),
-        _others(search),
-        [labelled("Note", note) for note in search["notes"]],
-    ]
-    return printable(sections)
+    leaders = {f"Finalist {rank}": candidates[at] for rank, at in enumerate(search["finalists"], 1)}
+    leaders |= {"Closest": search["closest"]} if search["closest"] else {}
+    checks: dict[str, str] = {}
+    sections = [_verdict(search), *(_finalist(title, one, search, checks) for title, one in leaders.items())]
+    tables = [_front(search), _others(search)]
+    sections += [*tables, _legend(search) if any(tables) else []]
+    return printable([*sections, _speculation(search.get("speculation")), note_lines(search)])
 
 
 def format_sweep(search: Json) -> str:
     """Every point in the order of `search`, so that a key's effect can be read down a column."""
-    points = search["candidates"]
+    count = len(search["candidates"])
     statistics = ("median", *([] if search["goal"] == "no-slo" else [search["percentile"]]), "p99")
-    table = _table(points[:_MOST_POINTS], _latency_columns(statistics) | {"output_throughput": "tokens/s"})
-    if points[_MOST_POINTS:]:
-        table.append(f"... and {len(points) - _MOST_POINTS:,} more, which --json lists.")
-    sections = [table, _verdict(search)]
+    titles = latency_titles(*statistics) | {"output_throughput": "tokens/s"}
+    rows = _table(search, range(min(count, _MOST_POINTS)), titles, plain=("It costs", "Only"))
+    sections = [[*rows, *_more(count - _MOST_POINTS)], _legend(search), _verdict(search)]
     if chosen := search["best"] or search["closest"]:
         title = "Finalist 1" if search["best"] else "Closest"
-        sections.append(_finalist(title, {**chosen, "indistinguishable_from": []}, search))
-    notes = [labelled("Note", note) for note in search["notes"]]
-    return printable([*sections, _speculation(search.get("speculation")), notes])
+        sections.append(_finalist(title, {**chosen, "indistinguishable_from": []}, search, {}))
+    return printable([*sections, note_lines(search)])
 
 
 def format_capacity(found: Json) -> str:
     best, missed = found["best"], found["first_miss"]
-    lines = [labelled("Capacity", _load(best) if best else "none: the SLO is missed even at the lightest load tried")]
+    lines = [labelled("Capacity", load(best) if best else "none: the SLO is missed even at the lightest load tried")]
     if missed:
-        lines += [labelled("Missed at", _load(missed)), labelled("", missed["reason"])]
-    sections = [lines]
+        lines += [labelled("Missed at", load(missed)), labelled("", missed["reason"])]
+    sections: list[Sequence[str]] = [lines]
     if best:
         summary = best["summary"]
+        result = labelled("At that load", _figures(summary, found["percentile"]))
         sections.append(
-            [
-                labelled("Serving", _serving(summary)),
-                labelled("At that load", _figures(summary, found["percentile"])),
-                *trust_lines(summary),
-            ]
+            [labelled("Serving", _serving(summary)), result, *trust_lines(summary), *unmodelled_lines(summary)]
         )
-    return printable(
-        [*sections, _speculation(found["speculation"]), [labelled("Note", note) for note in found["notes"]]]
-    )
+    return printable([*sections, _speculation(found["speculation"]), note_lines(found)])
 
 
 def _speculation(found: Json | None) -> list[str]:
@@ -81,61 +68,19 @@ def _speculation(found: Json | None) -> list[str]:
     return [labelled("" if at else "Speculation", line) for at, line in enumerate(lines)]
 
 
-def speculation_lines(found: Json) -> list[str]:
-    pays, stops = found["pays_at"], found["stops_at"]
-    if pays and stops:
-        verdict = f"stops paying at {_load(stops)}"
-    elif pays:
-        verdict = f"pays at every load tried, up to {_load(pays)}" + ", which saturates it" * pays["saturated"]
-    else:
-        verdict = f"pays at no load tried, down to {_load(stops)}"
-    own = next(trial for trial in found["trials"] if trial["scale"] == 1)
-    latencies = f"{figure(own['e2e_ms'])} ms with it and {figure(own['plain_e2e_ms'])} ms without"
-    return [
-        verdict,
-        f"at the scenario's load, a request takes {latencies}",
-        *([f"for {_settings(found)}"] if "settings" in found else []),
-    ]
-
-
-def _load(trial: Json) -> str:
-    return f"{figure(trial['rate'])} requests/s, {trial['scale']:.3g} times the scenario's load ({_settings(trial)})"
-
-
 def _verdict(search: Json) -> list[str]:
     if best := search["best"]:
-        lines = [labelled("Best", _settings(best)), labelled("", f"{_price(best)}: {GOALS[search['goal']]}")]
+        lines = [labelled("Best", settings(best)), labelled("", f"{_price(best)}: {GOALS[search['goal']]}")]
     else:
-        lines = [
-            labelled("Best", "none: no candidate " + ("keeps up" if search["goal"] == "no-slo" else "meets the SLO"))
-        ]
+        lines = [labelled("Best", f"none: no candidate {what_none_does(search)}")]
     return [*lines, labelled("Searched", searched(search["candidates"]))]
 
 
-def searched(candidates: list[Json]) -> str:
-    counts = Counter(one["status"] for one in candidates)
-    parts = (f"{counts[status]:,} {words}" for status, words in _STATUS_WORDS.items() if counts[status])
-    return f"{len(candidates):,} candidates: {', '.join(parts)}"
-
-
-def tail_figures(search: Json) -> dict[str, str]:
-    """The keys and titles of the SLO's percentile, and of p99."""
-    return _latency_columns(("p95" if search["percentile"] == "p95" else "p90", "p99"))
-
-
-def _latency_columns(statistics: tuple[str, ...]) -> dict[str, str]:
-    titles = {one: "p50" if one == "median" else one for one in statistics}
-    return {f"{one}_{name.lower()}_ms": f"{titles[one]} {name}" for name in ("TTFT", "TPOT") for one in titles}
-
-
-def _columns(search: Json) -> dict[str, str]:
-    return tail_figures(search) | {"mean_e2e_latency_ms": "mean E2E"}
-
-
-def _finalist(title: str, one: Json, search: Json) -> list[str]:
-    summary, finalists = one["summary"], search["finalists"]
+def _finalist(title: str, one: Json, search: Json, checks: dict[str, str]) -> list[str]:
+    """`checks` has the benchmarks that were shown before, each with its finalist's title."""
+    summary = one["summary"]
     lines = [
-        labelled(title, _settings(one)),
+        labelled(title, settings(one)),
         labelled("Serving", f"{_serving(summary)}, {_price(one)}"),
         labelled("Result", _figures(summary, search["percentile"])),
         *([labelled("Why it misses", one["reason"])] if one["meets_slo"] is False else []),
@@ -143,79 +88,103 @@ def _finalist(title: str, one: Json, search: Json) -> list[str]:
     ]
     if one["at_risk"]:
         lines.append(labelled("At risk", "it misses the SLO if real latencies lie at the top of those ranges"))
-    if alike := [f"finalist {finalists.index(number) + 1}" for number in one.get("indistinguishable_from", [])]:
-        lines.append(
-            labelled("Too close", f"cannot be told apart from {' or '.join(alike)}: the error bars cover the gap")
-        )
-    if flags := summary["unmodelled_flags"]:
-        lines.append(labelled("Not modelled", ", ".join(flags)))
-    best = search["best"]
-    # The benchmark is long, and mostly the same for all.
-    checked = (
-        best
-        and one["settings"] != best["settings"]
-        and all(one[key] == best[key] for key in ("benchmark", "benchmark_note"))
-    )
-    commands = one | {"benchmark": "the same as finalist 1", "benchmark_note": None} if checked else one
-    return lines + [labelled(label, str(commands[key])) for key, label in _COMMANDS.items() if commands.get(key)]
+    if alike := [f"finalist {search['finalists'].index(at) + 1}" for at in one.get("indistinguishable_from", [])]:
+        text = f"cannot be told apart from {' or '.join(alike)}: the error bars cover the gap"
+        lines.append(labelled("Too close", text))
+    lines += unmodelled_lines(summary)
+    lines += [unbroken(label, one[key]) for key, label in _LAUNCHES.items() if key in one]
+    if (first := checks.setdefault(one["benchmark"], title)) != title:
+        lines.append(labelled("Check with", f"the same as {first.lower()}"))
+    else:
+        lines.append(unbroken("Check with", one["benchmark"]))
+    if (note := one["benchmark_note"]) and checks.setdefault(note, title) == title:
+        lines.append(labelled("", note))
+    return lines
 
 
 def _serving(summary: Json) -> str:
     prefill = f" and {pool_size(summary['prefill'])} for prefill" if summary["prefill"] else ""
-    return f"{summary['engine']} {summary['engine_version']}, {pool_size(summary)} (replicas x GPUs){prefill}"
+    return f"{engine_title(summary)}, {pool_size(summary)} (replicas x GPUs){prefill}"
+
+
+def _price(one: Json) -> str:
+    gpus = f"{one['gpus']:,} GPU{'s' * (one['gpus'] != 1)}"
+    return gpus if one["cost_per_hour"] is None else f"{gpus} for ${one['cost_per_hour']:,.2f} an hour"
 
 
 def _figures(summary: Json, tail: str) -> str:
     text = f"{tail} TTFT {figure(summary[f'{tail}_ttft_ms'])} ms, {tail} TPOT {figure(summary[f'{tail}_tpot_ms'])} ms"
     if summary["slo_attainment"] is None:
         return text
-    attained = (
-        f"{summary['slo_attainment']:.1%} within the SLO ({summary['worst_hour_attainment']:.1%} in the worst hour)"
-    )
-    return f"{text}, {attained}, goodput {figure(summary['goodput'])}/s"
+    overall, worst = attained(summary["slo_attainment"]), attained(summary["worst_hour_attainment"])
+    return f"{text}, {overall} within the SLO ({worst} in the worst hour), goodput {figure(summary['goodput'])}/s"
+
+
+def _front(search: Json) -> list[str]:
+    if len(search["pareto"]) < 2:
+        return []
+    return [
+        "Pareto front of cost against mean end-to-end latency",
+        *_table(search, search["pareto"], tail_titles(search)),
+    ]
 
 
 def _others(search: Json) -> list[str]:
     """Those that come nearest to the best in cost."""
-    shown = {*search["finalists"], *search["pareto"]}
-    others = [one for at, one in enumerate(search["candidates"]) if at not in shown and one != search["closest"]]
+    candidates, shown = search["candidates"], {*search["finalists"], *search["pareto"]}
+    others = [at for at, one in enumerate(candidates) if at not in shown and one != search["closest"]]
+    if not others:
+        return []
     aim = _cost(search["best"] or search["closest"] or {})
-    nearest = sorted(others, key=lambda one: (one["status"] in ("ruled-out", "not-simulated"), abs(_cost(one) - aim)))
-    lines = ["Other candidates", *_table(sorted(nearest[:_MOST_ROWS], key=_cost), _columns(search))] if others else []
-    return lines + ([f"... and {len(others) - _MOST_ROWS:,} more, which --json lists."] if others[_MOST_ROWS:] else [])
+
+    def distance(at: int) -> tuple[bool, float]:
+        return candidates[at]["status"] in ("ruled-out", "not-simulated"), abs(_cost(candidates[at]) - aim)
+
+    nearest = sorted(sorted(others, key=distance)[:_MOST_ROWS], key=lambda at: _cost(candidates[at]))
+    return ["Other candidates", *_table(search, nearest, tail_titles(search)), *_more(len(others) - _MOST_ROWS)]
 
 
 def _cost(one: Json) -> float:
     return float(one.get("cost_per_hour") or one.get("gpus") or 0)
 
 
-def _table(candidates: list[Json], columns: dict[str, str]) -> list[str]:
-    """With a reason wherever the figures do not give it."""
-    titles = f"{'$/hour':>8}{'GPUs':>6}" + "".join(f"{title:>10}" for title in columns.values())
-    lines = [f"{titles}  settings (times in ms)"]
-    for one in candidates:
-        summary = one["summary"] or {}
-        cost = "-" if one["cost_per_hour"] is None else f"{one['cost_per_hour']:,.2f}"
-        cells = "".join(f"{figure(summary.get(key)):>10}" for key in columns)
-        lines.append(f"{cost:>8}{one['gpus'] or '-':>6}{cells}  {_settings(one)}")
-        if one["reason"] and not (summary and one["reason"].startswith("It costs")):
-            lines.append(f"{'':>{len(titles)}}  {one['reason']}")
+def _more(count: int) -> list[str]:
+    return [f"... and {count:,} more, which --json lists."] if count > 0 else []
+
+
+def _legend(search: Json) -> list[str]:
+    if not any(one["summary"] for one in search["candidates"]):
+        return []
+    return [prose("Times are in ms." if search["goal"] == "no-slo" else _LEGEND)]
+
+
+def _table(
+    search: Json, positions: Sequence[int], figures: dict[str, str], plain: tuple[str, ...] = ("It costs",)
+) -> list[str]:
+    """A column for each searched key, or where those do not fit, the settings under each row.
+
+    A reason that starts with one of `plain` is left out, as the figures give it.
+    """
+    candidates = [search["candidates"][at] for at in positions]
+    judged = search["goal"] != "no-slo"
+    titles = ["$/hour", "GPUs", *figures.values(), *["within SLO"] * judged]
+    cells = [_cells(one, figures, judged) for one in candidates]
+    keys, values = [key.removeprefix("serve.").replace(".", ". ") for key in search["search"]], choices(search)
+    wide = [[*values[at], *row] for at, row in zip(positions, cells, strict=True)]
+    lines, rows = table([*keys, *titles], wide, len(keys))
+    if narrow := max(map(len, lines + rows)) > (terminal_width() or _WIDEST_TABLE):
+        lines, rows = table(titles, cells)
+    earlier = None
+    for one, row in zip(candidates, rows, strict=True):
+        lines += [row, *[prose(settings(one), _INDENT)] * narrow]
+        if (reason := one["reason"]) and not (one["summary"] and reason.startswith(plain)):
+            lines.append(prose("Likewise." if reason == earlier else reason, _INDENT))
+        earlier = reason
     return lines
 
 
-def _settings(one: Json) -> str:
-    return (
-        ", ".join(f"{key}={setting_text(key, value)}" for key, value in one["settings"].items())
-        or "the scenario as it is"
-    )
-
-
-def setting_text(key: str, value: Any) -> str:
-    if value is None:
-        return "none" if key == "prefill" else "default"
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _price(one: Json) -> str:
-    gpus = f"{one['gpus']:,} GPU{'s' * (one['gpus'] != 1)}"
-    return gpus if one["cost_per_hour"] is None else f"{gpus} for ${one['cost_per_hour']:,.2f} an hour"
+def _cells(one: Json, figures: dict[str, str], judged: bool) -> list[str]:
+    summary = one["summary"] or {}
+    cost = "-" if one["cost_per_hour"] is None else f"{one['cost_per_hour']:,.2f}"
+    slo = attained(summary.get("worst_hour_attainment")) + ("*" if one["meets_slo"] else " ")
+    return [cost, str(one["gpus"] or "-"), *(figure(summary.get(key)) for key in figures), *[slo] * judged]

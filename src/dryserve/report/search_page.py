@@ -3,22 +3,17 @@
 from collections import defaultdict
 from math import inf
 
-from dryserve.report.charts import (
-    BLUE,
-    GREEN,
-    GREY,
-    axis,
-    figure,
-    label,
-    latency_axis,
-)
-from dryserve.report.page import Chart, Json, Page, Section, Table, Tile, interval, number, percent, speed_tiles
-from dryserve.report.search import GOALS, searched, setting_text, speculation_lines, tail_figures
+from dryserve.report.candidates import GOALS, choices, pairs, searched, speculation_lines, tail_titles, what_none_does
+from dryserve.report.charts import BLUE, GREEN, GREY, RED, axis, label, latency_axis, plot
+from dryserve.report.page import Chart, Page, Section, Table, Tile, interval, speed_tiles
+from dryserve.report.text import Json, attained, figure, percent
 
 _MOST_CANDIDATES = 1000
 _LONGEST_SETTING = 200
 _LONGEST_HOVER = 70
+_FAR = 5  # an overloaded candidate would flatten all the others on a linear axis
 _PLACES = ("bottom left", "bottom right", "top left", "top right")  # of labels, as finalists lie close together
+_COMMANDS = {"serve": "launch", "prefill_serve": "launch for prefill", "benchmark": "check with"}
 _FIGURES = {
     "mean_ttft_ms": "Mean TTFT, ms",
     **{f"{tail}_ttft_ms": f"{tail} TTFT, ms" for tail in ("p90", "p95", "p99")},
@@ -34,26 +29,31 @@ def search_page(search: Json) -> Page:
     candidates, best, closest = search["candidates"], search["best"], search["closest"]
     leaders = search["finalists"] or ([candidates.index(closest)] if closest else [])
     others = sorted(range(len(candidates)), key=lambda at: (at not in search["pareto"], _rank(candidates[at])))
-    ranked = [candidates[at] for at in dict.fromkeys([*leaders, *others])][:_MOST_CANDIDATES]
+    order = list(dict.fromkeys([*leaders, *others]))[:_MOST_CANDIDATES]
+    ranked, values = [candidates[at] for at in order], choices(search)
     sections = []
     if any(one["summary"] for one in ranked):
-        sections.append(_front(ranked, [candidates[at] for at in search["pareto"]], len(leaders), search["percentile"]))
+        sections.append(_front(search, ranked, len(leaders)))
     if leaders:
-        sections.append(_side_by_side(ranked[: len(leaders)], leaders))
+        sections.append(_side_by_side(search, leaders, values))
     if search.get("speculation"):
         sections.append(_speculation(search["speculation"]))
-    sections.append(_candidates(ranked, len(candidates), list(tail_figures(search))))
+    sections.append(_candidates(search, order, values))
     if search["notes"]:
         sections.append(Section("Notes", search["notes"]))
-    if best:
-        verdict = f"Best: {_settings(best)}. It is {GOALS[search['goal']]}."
-        verdict += " It misses the SLO." if best["meets_slo"] is False else ""
-    else:
-        verdict = f"No candidate {'keeps up' if search['goal'] == 'no-slo' else 'meets the SLO'}."
-        verdict += f" Closest: {_settings(closest)}. {closest['reason']}" if closest else ""
     tone = {True: "good", False: "bad", None: ""}[best["meets_slo"] if best else False]
     subtitle = f"dryserve looked at {searched(candidates)}"
-    return Page("Search for a deployment", subtitle, verdict, tone, _tiles(best) if best else [], sections)
+    return Page("Search for a deployment", subtitle, _verdict(search), tone, _tiles(best) if best else [], sections)
+
+
+def _verdict(search: Json) -> str:
+    if best := search["best"]:
+        risk = " It would miss the SLO at the top of its error bars." if best["at_risk"] else ""
+        caveat = " It misses the SLO." if best["meets_slo"] is False else risk
+        return f"Best: {_settings(best)}. It is {GOALS[search['goal']]}.{caveat}"
+    closest = search["closest"]
+    nearest = f" Closest: {_settings(closest)}. {closest['reason']}" if closest else ""
+    return f"No candidate {what_none_does(search)}.{nearest}"
 
 
 def _rank(one: Json) -> tuple[bool, bool, float]:
@@ -61,21 +61,20 @@ def _rank(one: Json) -> tuple[bool, bool, float]:
 
 
 def _settings(one: Json) -> str:
-    return ", ".join(_pairs(one, _LONGEST_SETTING)) or "the scenario as it is"
+    return ", ".join(map(_shortened, pairs(one)))
 
 
-def _pairs(one: Json, longest: int) -> list[str]:
+def _shortened(text: str, longest: int = _LONGEST_SETTING) -> str:
     """Commands tend to differ at their two ends."""
-    pairs = (f"{key}={setting_text(key, value)}" for key, value in one["settings"].items())
-    return [pair if len(pair) <= longest else f"{pair[: longest // 2]}…{pair[-longest // 2 :]}" for pair in pairs]
+    return text if len(text) <= longest else f"{text[: longest // 2]}…{text[-longest // 2 :]}"
 
 
 def _tiles(best: Json) -> list[Tile]:
     summary = best["summary"]
     tiles = [("Cost an hour", _dollars(best), f"GPUs: {best['gpus']:,}")]
     if summary["slo_attainment"] is not None:
-        worst = f"{percent(summary['worst_hour_attainment'])} in the worst hour"
-        tiles.append(("Within the SLO", percent(summary["slo_attainment"]), worst))
+        worst = f"{attained(summary['worst_hour_attainment'])} in the worst hour"
+        tiles.append(("Within the SLO", attained(summary["slo_attainment"]), worst))
     return [*tiles, *speed_tiles(summary)]
 
 
@@ -83,10 +82,11 @@ def _dollars(one: Json) -> str:
     return "-" if one["cost_per_hour"] is None else f"${one['cost_per_hour']:,.2f}"
 
 
-def _front(ranked: list[Json], front: list[Json], leaders: int, tail: str) -> Section:
+def _front(search: Json, ranked: list[Json], leaders: int) -> Section:
+    front, tail, slo = [search["candidates"][at] for at in search["pareto"]], search["percentile"], search["slo"] or {}
     cost = "gpus" if any(one["cost_per_hour"] is None for one in ranked if one["summary"]) else "cost_per_hour"
-    keys = ("mean_e2e_latency_ms", f"{tail}_ttft_ms", f"{tail}_tpot_ms")
-    charts = [_scatter(ranked, cost, key, leaders) for key in keys]
+    limits = {"mean_e2e_latency_ms": None} | {f"{tail}_{key}": slo.get(key) for key in ("ttft_ms", "tpot_ms")}
+    charts = [_scatter(ranked, cost, key, leaders, limit) for key, limit in limits.items()]
     charts[0].wide = True
     line = {
         "name": "Pareto front",
@@ -99,10 +99,12 @@ def _front(ranked: list[Json], front: list[Json], leaders: int, tail: str) -> Se
     if len(front) > 1:
         charts[0].figure["data"].insert(0, line)
     text = "Each point is a candidate that was simulated to the end, numbered as in the tables."
+    if any(limits.values()):
+        text += " A dashed line is the SLO's limit. A point under it may still miss, as in its worst hour."
     return Section("Cost against latency", [text], charts)
 
 
-def _scatter(ranked: list[Json], cost: str, key: str, leaders: int) -> Chart:
+def _scatter(ranked: list[Json], cost: str, key: str, leaders: int, limit: float | None) -> Chart:
     points = {at: one for at, one in enumerate(ranked, 1) if one["summary"] and one["summary"][key]}
     traces = []
     for name, meets, colour in (
@@ -111,7 +113,6 @@ def _scatter(ranked: list[Json], cost: str, key: str, leaders: int) -> Chart:
         ("meets the SLO", True, GREEN),
     ):
         if chosen := {at: one for at, one in reversed(points.items()) if one["meets_slo"] is meets}:
-            hovers = ([f"#{at}", *map(label, _pairs(one, _LONGEST_HOVER))] for at, one in chosen.items())
             traces.append(
                 {
                     "name": name,
@@ -119,7 +120,7 @@ def _scatter(ranked: list[Json], cost: str, key: str, leaders: int) -> Chart:
                     "y": [one["summary"][key] for one in chosen.values()],
                     "text": [f"#{at}" if at <= leaders else "" for at in chosen],
                     "textposition": [_PLACES[(at - 1) % len(_PLACES)] for at in chosen],
-                    "hovertext": ["<br>".join(lines) for lines in hovers],
+                    "hovertext": [_hover(at, one) for at, one in chosen.items()],
                     "hoverinfo": "x+y+text",
                     "mode": "markers+text",
                     "marker": {
@@ -131,31 +132,32 @@ def _scatter(ranked: list[Json], cost: str, key: str, leaders: int) -> Chart:
                 }
             )
     x_axis = axis("GPUs" if cost == "gpus" else "dollars an hour", rangemode="tozero")
-    y_axis = latency_axis(one["summary"][key] for one in points.values())
-    drawn = figure(traces, x_axis, y_axis, hovermode="closest", height=320, showlegend=True)
+    y_axis = latency_axis([limit, *(one["summary"][key] for one in points.values())], _FAR)
+    line = {"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": limit, "y1": limit}
+    shapes = [line | {"line": {"color": RED, "width": 1, "dash": "dash"}}] if limit else []
+    drawn = plot(traces, x_axis, y_axis, hovermode="closest", height=320, showlegend=True, shapes=shapes)
     return Chart(_FIGURES[key].removesuffix(", ms"), "", drawn)
 
 
-def _side_by_side(finalists: list[Json], numbers: list[int]) -> Section:
-    keys = dict.fromkeys(key for one in finalists for key in one["settings"])
-    rows = [[key, *(_setting(one["settings"], key) for one in finalists)] for key in keys]
-    columns = [_facts(one, numbers) for one in finalists]
+def _hover(number: int, one: Json) -> str:
+    return "<br>".join([f"#{number}", *(label(_shortened(pair, _LONGEST_HOVER)) for pair in pairs(one))])
+
+
+def _side_by_side(search: Json, leaders: list[int], values: list[tuple[str, ...]]) -> Section:
+    finalists = [search["candidates"][at] for at in leaders]
+    rows = [list(row) for row in zip(search["search"], *(values[at] for at in leaders), strict=True)]
+    columns = [_facts(one, leaders) for one in finalists]
     facts = ([title, *(column[title] for column in columns)] for title in columns[0])
     rows += [row for row in facts if set(row[1:]) != {"-"}]
-    commands: dict[tuple[str, str], list[str]] = defaultdict(list)
+    commands: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for at, one in enumerate(finalists, 1):
-        check = f"check it with this. {one['benchmark_note']}" if one["benchmark_note"] else "check it"
-        titles = {"serve": "launch", "prefill_serve": "launch for prefill", "benchmark": check}
-        for key, title in titles.items():
+        for key, title in _COMMANDS.items():
             if key in one:
-                commands[title, one[key]].append(f"#{at}")
-    shared = [(f"{', '.join(users)}: {title}", command) for (title, command), users in commands.items()]
+                note = one["benchmark_note"] if key == "benchmark" else None
+                commands[title, one[key], note or ""].append(f"#{at}")
+    shared = [(f"{', '.join(users)}: {title}", command, note) for (title, command, note), users in commands.items()]
     header = ["", *(f"#{at}" for at in range(1, len(finalists) + 1))]
     return Section("Side by side", table=Table(header, rows, range(len(header)), scrolls=False), commands=shared)
-
-
-def _setting(settings: Json, key: str) -> str:
-    return setting_text(key, settings[key]) if key in settings else "-"
 
 
 def _speculation(found: Json) -> Section:
@@ -165,7 +167,7 @@ def _speculation(found: Json) -> Section:
         for key, name in (("e2e_ms", "with speculation"), ("plain_e2e_ms", "without"))
     ]
     y_axis = latency_axis(trial[key] for trial in trials for key in ("e2e_ms", "plain_e2e_ms"))
-    drawn = figure(lines, axis("requests/s", rangemode="tozero"), y_axis, showlegend=True)
+    drawn = plot(lines, axis("requests/s", rangemode="tozero"), y_axis, showlegend=True)
     verdict, at_own_load, *candidate = speculation_lines(found)
     text = f"{' '.join(['Speculation', *candidate])}: it {verdict}; {at_own_load}."
     return Section("When speculation pays", [text], [Chart("Mean end to end", "", drawn, wide=True)])
@@ -179,9 +181,9 @@ def _facts(one: Json, numbers: list[int]) -> dict[str, str]:
         "GPUs": f"{one['gpus']:,}",
         "Cost an hour": _dollars(one),
         "SLO": slo + (", but not at the top of the error bars" if one["at_risk"] else ""),
-        "Within the SLO": percent(summary["slo_attainment"]),
-        "In the worst hour": percent(summary["worst_hour_attainment"]),
-        **{title: f"{number(summary[key])}\n{interval(summary, key)}".strip() for key, title in _FIGURES.items()},
+        "Within the SLO": attained(summary["slo_attainment"]),
+        "In the worst hour": attained(summary["worst_hour_attainment"]),
+        **{title: f"{figure(summary[key])}\n{interval(summary, key)}".strip() for key, title in _FIGURES.items()},
         "Cache hits": percent(summary["cache_hit_rate"]),
         "Bottleneck": (summary.get("diagnosis") or {}).get("bottleneck", "-"),
         "Cannot be told from": ", ".join(alike) or "-",
@@ -189,13 +191,16 @@ def _facts(one: Json, numbers: list[int]) -> dict[str, str]:
     }
 
 
-def _candidates(ranked: list[Json], total: int, tails: list[str]) -> Section:
-    keys = (*tails, "mean_e2e_latency_ms")
-    header = ["#", "settings", "GPUs", "an hour", *(_FIGURES[key] for key in keys), "within SLO", "why not"]
+def _candidates(search: Json, order: list[int], values: list[tuple[str, ...]]) -> Section:
+    keys, figures, total = search["search"], tail_titles(search), len(search["candidates"])
+    header = ["#", *keys, "GPUs", "an hour", *figures.values(), "within SLO", "why not"]
     rows = []
-    for at, one in enumerate(ranked, 1):
+    for number, at in enumerate(order, 1):
+        one = search["candidates"][at]
         summary = one["summary"] or {}
-        figures = [*(number(summary.get(key)) for key in keys), percent(summary.get("slo_attainment"))]
-        rows.append([str(at), _settings(one), str(one["gpus"] or "-"), _dollars(one), *figures, one["reason"] or ""])
-    cut = [f"The first {len(ranked):,} of {total:,}. search.json has them all."] if total > len(ranked) else []
-    return Section("Candidates", cut, table=Table(header, rows, (1, len(header) - 1)))
+        cells = [*(figure(summary.get(key)) for key in figures), attained(summary.get("worst_hour_attainment"))]
+        cost = [str(one["gpus"] or "-"), _dollars(one)]
+        rows.append([str(number), *map(_shortened, values[at]), *cost, *cells, one["reason"] or ""])
+    text = "Times are in ms. The share within the SLO is the worst hour's."
+    text += f" These are the first {len(order):,} of {total:,}; search.json has all." if total > len(order) else ""
+    return Section("Candidates", [text], table=Table(header, rows, (*range(1, len(keys) + 1), len(header) - 1)))

@@ -1,7 +1,8 @@
 """A run over time, and its requests in groups."""
 
-from collections.abc import Iterator
-from typing import Any, cast
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar, cast
 
 from dryserve.metrics.meter import SERIES, STEP_FIELDS, Meter, Timeline
 from dryserve.metrics.results import COMPLETED, WIDTH, Results
@@ -9,10 +10,28 @@ from dryserve.metrics.rows import HEADER
 from dryserve.units import NS, SECOND
 
 COLUMNS = (*HEADER[:3], "arrival", *HEADER[4:8], "queue", "ttft", "e2e", "host", "storage", "group", "program")
-TIERS = ("device", "host", "storage")
+_TIERS = ("device", "host", "storage")
 _FEWEST_POINTS = 40
 _MOST_POINTS = 256
 _REQUESTS_A_POINT = 20
+_Key = TypeVar("_Key")
+
+
+class Launch(NamedTuple):
+    """A step, or a stretch of like decode steps, as STEP_FIELDS. Times are in nanoseconds."""
+
+    meter: int
+    host: int  # when the host began to prepare its first step
+    start: int
+    end: int
+    steps: int
+    decodes: int
+    prefills: int
+    prefill_tokens: int
+
+    @property
+    def kind(self) -> str:
+        return "decode" if not self.prefills else "mixed" if self.decodes else "prefill"
 
 
 def column(results: Results, name: str) -> memoryview:
@@ -20,14 +39,24 @@ def column(results: Results, name: str) -> memoryview:
     return memoryview(cast(Any, results.table))[COLUMNS.index(name) :: WIDTH]
 
 
-def launches(timeline: Timeline) -> Iterator[tuple[int, ...]]:
-    """STEP_FIELDS of each launch that was kept."""
+def completed_by(results: Results, keys: Iterable[_Key]) -> dict[_Key, list[int]]:
+    """The rows of completed requests, given a key for every row."""
+    groups = defaultdict(list)
+    for row, (status, key) in enumerate(zip(column(results, "status"), keys, strict=True)):
+        if status == COMPLETED:
+            groups[key].append(row)
+    return dict(groups)
+
+
+def mean(results: Results, name: str, rows: list[int]) -> float:
+    """Of a column, and 0 with no rows."""
+    return sum(map(column(results, name).__getitem__, rows)) / len(rows) if rows else 0
+
+
+def launches(timeline: Timeline) -> list[Launch]:
+    """Those that were kept."""
     log, fields = memoryview(cast(Any, timeline.steps)), len(STEP_FIELDS)
-    return zip(*(log[field::fields] for field in range(fields)), strict=True)
-
-
-def step_kind(decodes: int, prefills: int) -> str:
-    return "decode" if not prefills else "mixed" if decodes else "prefill"
+    return list(map(Launch, *(log[field::fields] for field in range(fields))))
 
 
 def scheduler_names(meters: list[Meter]) -> list[str]:
@@ -61,11 +90,12 @@ def time_series(results: Results, knows_prefixes: bool) -> dict[str, list[float 
         series[f"{name}_per_s"] = _ratios(sums[name], seconds)
     series["mean_ttft_ms"] = _ratios(sums["ttft"], [count * 1e6 for count in sums["answered"]])
     series["max_ttft_ms"] = _ratios(sums["worst"], [1e6 if count else 0 for count in sums["answered"]])
-    for tier in TIERS:
+    for tier in _TIERS:
         series[f"{tier}_hit_rate"] = _ratios(sums[tier], sums["tokens"] if knows_prefixes else [0] * points)
     schedulers = _schedulers(timeline.meters)
+    metered = list(timeline.sums)
     for offset, name in enumerate(SERIES):
-        buckets = list(timeline.sums)[offset :: len(SERIES)]
+        buckets = metered[offset :: len(SERIES)]
         totals = [sum(buckets[at * merged : (at + 1) * merged if at < points - 1 else None]) for at in range(points)]
         divisor = schedulers if name in ("busy", "kv_usage") else min(schedulers, 1)
         series[name] = _ratios(totals, [length * divisor for length in seconds])
@@ -78,7 +108,7 @@ def _schedulers(meters: list[Meter]) -> int:
 
 def _request_sums(results: Results, width: int, points: int) -> dict[str, list[float]]:
     """Ends count when they happen, and all else when the request arrived."""
-    names = ("arrivals", "completions", "rejections", "answered", "ttft", "worst", "tokens", *TIERS)
+    names = ("arrivals", "completions", "rejections", "answered", "ttft", "worst", "tokens", *_TIERS)
     sums = {name: [0.0] * points for name in names}
     arrivals, completions, rejections, answered, ttfts, worst, prompts, devices, hosts, stores = sums.values()
     wanted = ("status", "arrival", "ttft", "e2e", "input_tokens", "cached_tokens", "host", "storage")

@@ -1,9 +1,9 @@
 """A summary to read at a glance."""
 
-from typing import Any
+from dryserve.report.text import Json, attained, columns, duration, figure, labelled, printable
 
-ENGINE_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
-_LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e_latency": "End to end", "queue": "Queue"}
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+LATENCIES = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "e2e_latency": "End to end", "queue": "Queue"}
 _COLUMNS = ("mean", "median", "p90", "p99")
 _INTERVALS = {
     "mean_ttft_ms": ("mean TTFT", " ms"),
@@ -22,7 +22,7 @@ _REASONS = {
 }
 
 
-def format_summary(summary: dict[str, Any]) -> str:
+def format_summary(summary: Json) -> str:
     sections = [
         setup_lines(summary),
         _traffic(summary),
@@ -36,48 +36,36 @@ def format_summary(summary: dict[str, Any]) -> str:
     return printable(sections)
 
 
-def printable(sections: list[list[str]]) -> str:
-    """Names from the user's files must not steer the terminal."""
-    lines = [line for section in sections if section for line in ["", *section]][1:]
-    return "".join("".join(char if char.isprintable() else " " for char in line) + "\n" for line in lines)
-
-
-def setup_lines(summary: dict[str, Any]) -> list[str]:
+def setup_lines(summary: Json) -> list[str]:
     model, node, prefill = summary["model"], summary["node"], summary["prefill"]
-    engine = f"{ENGINE_TITLES[summary['engine']]} {summary['engine_version']}"
     return [
         labelled("Model", f"{model['name']}, {model['precision']}, {model['weights_gb']:,.1f} GB of weights"),
-        labelled("Serving", f"{engine}, {pool_size(summary)} (replicas x GPUs)"),
+        labelled("Serving", f"{engine_title(summary)}, {pool_size(summary)} (replicas x GPUs)"),
         *([labelled("Prefill", f"{pool_size(prefill)}, apart from those that decode")] if prefill else []),
         labelled("Node", f"{node['gpus']} GPUs on {node['link']}, {node['nics']} x {node['nic_gbps']:g}G NICs"),
         labelled("KV pool", f"{summary['kv_tokens']:,} tokens a replica, {model['kv_precision']}"),
     ]
 
 
-def pool_size(side: dict[str, Any]) -> str:
+def engine_title(summary: Json) -> str:
+    return f"{_ENGINES[summary['engine']]} {summary['engine_version']}"
+
+
+def pool_size(side: Json) -> str:
     return f"{side['replicas']:,} x {side['gpus_per_replica']} {side['gpu']}"
 
 
-def _classes(summary: dict[str, Any]) -> list[str]:
-    lines = [
-        labelled(
-            "Class", "".join(f"{title:>11}" for title in ("completed", "rejected", "p99 TTFT", "p99 TPOT", "SLO met"))
-        )
-    ]
+def _classes(summary: Json) -> list[str]:
+    lines = [columns("Class", ("completed", "rejected", "p99 TTFT", "p99 TPOT", "SLO met"))]
     for name, one in summary["classes"].items():
-        met = "-" if one["slo_attainment"] is None else f"{one['slo_attainment']:.1%}"
-        cells = [
-            f"{one['completed']:,}",
-            f"{one['rejected']:,}",
-            figure(one["p99_ttft_ms"]),
-            figure(one["p99_tpot_ms"]),
-        ]
-        lines.append(labelled(name[:13], "".join(f"{cell:>11}" for cell in [*cells, met])))
+        counts = (f"{one[key]:,}" for key in ("completed", "rejected"))
+        tails = (figure(one[key]) for key in ("p99_ttft_ms", "p99_tpot_ms"))
+        lines.append(columns(name[:13], [*counts, *tails, attained(one["slo_attainment"])]))
     return lines if summary["classes"] else []
 
 
-def _traffic(summary: dict[str, Any]) -> list[str]:
-    lines = [labelled("Requests", f"{summary['completed']:,} completed in {_duration(summary['duration'])}")]
+def _traffic(summary: Json) -> list[str]:
+    lines = [labelled("Requests", f"{summary['completed']:,} completed in {duration(summary['duration'])}")]
     lines += [
         labelled("Rejected", f"{count:,} {_REASONS[reason]}") for reason, count in summary["rejected_by_reason"].items()
     ]
@@ -94,23 +82,16 @@ def _traffic(summary: dict[str, Any]) -> list[str]:
     lines.append(labelled("Cache hits", hits))
     lines.append(labelled("Preemptions", f"{summary['preemptions']:,}"))
     lines += [labelled(label, text) for label, text in feature_facts(summary).items()]
-    if summary["slo_attainment"] is not None:
-        goodput = figure(summary["goodput"])
-        attained = (
-            f"{summary['slo_attainment']:.1%} of requests ({summary['worst_hour_attainment']:.1%} in the worst hour)"
-        )
-        verdict = (
-            "met"
-            if summary["meets_slo"]
-            else "missed, as the queue keeps growing"
-            if summary["queue_grows"]
-            else "missed"
-        )
-        lines.append(labelled("SLO", f"{verdict}: {attained}, {goodput} a second"))
-    return lines
+    return lines if summary["slo_attainment"] is None else [*lines, labelled("SLO", _slo(summary))]
 
 
-def feature_facts(summary: dict[str, Any]) -> dict[str, str]:
+def _slo(summary: Json) -> str:
+    verdict = "met" if summary["meets_slo"] else "missed" + ", as the queue keeps growing" * summary["queue_grows"]
+    overall, worst = attained(summary["slo_attainment"]), attained(summary["worst_hour_attainment"])
+    return f"{verdict}: {overall} of requests ({worst} in the worst hour), {figure(summary['goodput'])} a second"
+
+
+def feature_facts(summary: Json) -> dict[str, str]:
     facts = {}
     if length := summary.get("accept_length"):
         facts["Accept length"] = f"{length:.2f} tokens a step"
@@ -126,12 +107,16 @@ def feature_facts(summary: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _latencies(summary: dict[str, Any]) -> list[str]:
+def latency_names(summary: Json) -> dict[str, str]:
+    return LATENCIES | ({"task": "Whole task"} if summary["completed_tasks"] else {})
+
+
+def _latencies(summary: Json) -> list[str]:
     if not summary["completed"]:
         return []
-    lines = [labelled("Latency, ms", "".join(f"{column:>11}" for column in _COLUMNS))]
-    for key, label in (_LATENCIES | ({"task": "Whole task"} if summary["completed_tasks"] else {})).items():
-        lines.append(labelled(label, "".join(f"{figure(summary[f'{column}_{key}_ms']):>11}" for column in _COLUMNS)))
+    lines = [columns("Latency, ms", _COLUMNS)]
+    for key, label in latency_names(summary).items():
+        lines.append(columns(label, (figure(summary[f"{column}_{key}_ms"]) for column in _COLUMNS)))
     return lines
 
 
@@ -139,13 +124,13 @@ def _time_split(split: dict[str, float] | None) -> list[str]:
     if not split or not (total := sum(split.values())):
         return []
     return [
-        labelled("Time in", "".join(f"{part:>11}" for part in split)),
-        labelled("Mean, ms", "".join(f"{figure(time):>11}" for time in split.values())),
-        labelled("Share", "".join(f"{time / total:>11.0%}" for time in split.values())),
+        columns("Time in", split),
+        columns("Mean, ms", map(figure, split.values())),
+        columns("Share", (f"{time / total:.0%}" for time in split.values())),
     ]
 
 
-def _fabric(network: dict[str, Any] | None) -> list[str]:
+def _fabric(network: Json | None) -> list[str]:
     if network is None:
         return []
     lines = [labelled(label, text) for label, text in fabric_facts(network).items()]
@@ -155,7 +140,7 @@ def _fabric(network: dict[str, Any] | None) -> list[str]:
     return lines
 
 
-def fabric_facts(network: dict[str, Any]) -> dict[str, str]:
+def fabric_facts(network: Json) -> dict[str, str]:
     shape = f"a star (hosts: {network['hosts']:,})"
     if network["topology"] == "clos":
         shape = "a Clos (hosts: {hosts:,}, leaves: {leaves:,}, spines: {spines:,})".format(**network)
@@ -178,7 +163,7 @@ def fabric_facts(network: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def trust_lines(summary: dict[str, Any]) -> list[str]:
+def trust_lines(summary: Json) -> list[str]:
     bars = summary["error_bars"] or {}
     ranges = [
         f"{label} {figure(bars[key][0])} to {figure(bars[key][1])}{unit}"
@@ -193,25 +178,14 @@ def trust_lines(summary: dict[str, Any]) -> list[str]:
     ]
 
 
-def _caveats(summary: dict[str, Any]) -> list[str]:
-    flags = summary["unmodelled_flags"]
+def _caveats(summary: Json) -> list[str]:
     lines = [labelled("Diagnosis", summary["diagnosis"]["explanation"])] if summary["diagnosis"] else []
-    lines += [labelled("Not modelled", ", ".join(flags))] if flags else []
-    return lines + [labelled("Note", note) for note in summary["notes"]]
+    return [*lines, *unmodelled_lines(summary), *note_lines(summary)]
 
 
-def labelled(label: str, text: str) -> str:
-    return f"{label:<14}{text}"
+def unmodelled_lines(summary: Json) -> list[str]:
+    return [labelled("Not modelled", ", ".join(flags))] if (flags := summary["unmodelled_flags"]) else []
 
 
-def figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.{0 if value >= 1000 else 1 if value >= 10 else 2}f}"
-
-
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{figure(seconds)} s"
+def note_lines(found: Json) -> list[str]:
+    return [labelled("Note", note) for note in found["notes"]]

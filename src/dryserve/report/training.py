@@ -1,13 +1,11 @@
 """What `dryserve train` prints."""
 
-from typing import Any
-
-from dryserve.report.terminal import figure, labelled
+from dryserve.report.text import Json, figure, labelled, printable
 
 _REMEDY = "Raise tp or pp, lower micro_batch, or set sharding: fsdp or recompute: full."
 
 
-def format_training(summary: dict[str, Any]) -> str:
+def format_training(summary: Json) -> str:
     layout = ", ".join(f"{kind.upper()} {size}" for kind, size in summary["layout"].items() if size > 1)
     step, memory = summary["step_seconds"], summary["memory_gib"]
     times = {name: summary[f"{name}_seconds"] for name in ("compute", "optimizer", "bubble")}
@@ -33,4 +31,4 @@ def format_training(summary: dict[str, Any]) -> str:
             if name not in ("total", "capacity")
         ),
     ]
-    return "\n".join(lines) + "\n"
+    return printable([lines])
