@@ -8,7 +8,7 @@ from mypy_extensions import i64
 from dryserve.cost.base import Batch, Cost
 from dryserve.engines.data_parallel import Lockstep
 from dryserve.engines.server import Server
-from dryserve.network.exchange import Use
+from dryserve.network.collectives.exchange import Use
 from dryserve.units import NEVER
 
 # Takes a step's exchanges, its closed-form duration, when it is ready, and what to call with its start and end.
