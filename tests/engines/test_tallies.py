@@ -1,8 +1,12 @@
 """What adapters, images and grammars add to steps, in cases small enough to check by hand."""
 
+from random import Random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
+from rig import Rig, any_settings, call, calls, sglang, step_times, vllm
 
 from dryserve.cost.base import Batch
 from dryserve.cost.linear import LinearCost
@@ -11,8 +15,10 @@ from dryserve.engines.features.adapters import AdapterTally, AdapterTimes
 from dryserve.engines.features.grammars import GrammarTally, GrammarTimes
 from dryserve.engines.features.holding import SizedCache
 from dryserve.engines.features.images import EncoderTimes, ImageCost, ImageTally
-from dryserve.engines.features.settings import Lora
+from dryserve.engines.features.settings import Encoder, Features, Lora
+from dryserve.metrics.meter import STEP_FIELDS
 from dryserve.metrics.results import Outcome
+from dryserve.units import MS
 from dryserve.workload.request import Extras, Image, Request, Run
 
 DISK, HOST = 1000, 100
@@ -146,3 +152,33 @@ def test_the_order_within_a_step_does_not_matter(steps):
 
     for make in (lambda: adapters(3, 4, token=1), lambda: adapters(3, 4, "fifo"), lambda: images(9)):
         assert times(make(), 1) == times(make(), -1)
+
+
+def priced(settings, requests, step_time, spans=True):
+    """Masks take long enough that a pass hides them only once the contexts have grown."""
+    cost = LinearCost(*step_time)
+    masks = GrammarTally(GrammarTimes(MS, MS // 2, 5, 1), 1, 1, False, None if settings.overlaps else cost)
+    tallies = [adapters(2, 3, base=hasattr(settings, "page_size"), token=1000), images(), masks]
+    features = Features(
+        lora=Lora(slots=2, host_slots=3), encoder=Encoder(budget=8, cache=8, most_tokens=8, most_images=1)
+    )
+    return Rig(structs.replace(settings, features=features), requests, cost, spans, tallies=lambda: tallies)
+
+
+@given(any_settings, calls(), step_times, st.integers(0, 999))
+def test_riders_cost_what_they_do_step_by_step(settings, requests, step_time, seed):
+    draw = Random(seed)
+    for _, _, prompt, _, _, more in requests:
+        last = [Image(draw.randrange(3), 1, 1, prompt - 4, 4)] if prompt > 4 and draw.random() < 0.4 else []
+        more["extras"] = Extras(draw.choice(["", "a", "b", "c"]), last, draw.choice(["", "x", "y"]))
+    spanned, stepped = (priced(settings, requests, step_time, spans) for spans in (True, False))
+    assert (spanned.steps, spanned.ends, spanned.rows) == (stepped.steps, stepped.ends, stepped.rows)
+    assert spanned.results.counts == stepped.results.counts
+
+
+@pytest.mark.parametrize("engine", [vllm, sglang])
+def test_a_request_with_extras_decodes_in_spans(engine):
+    extras = Extras("a", [Image(1, 1, 1, 6, 4)], "x")
+    rig = priced(engine(), [call(0, 10, 500, extras=extras)], (MS, 0, 0, 0))
+    assert len(rig.steps) == 500
+    assert len(rig.results.timeline.steps) < 10 * len(STEP_FIELDS)

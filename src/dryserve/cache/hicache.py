@@ -53,8 +53,8 @@ class HostCache(RadixCache):
 
     # Matching and inserting.
 
-    def match(self, runs: list[Run], tokens: i64) -> Node:
-        on_gpu = node = super().match(runs, tokens)
+    def match(self, runs: list[Run], tokens: i64, held: Node | None = None) -> Node:
+        on_gpu = node = super().match(runs, tokens, held)
         end = self.floor(tokens)
         while node.end < end and node.demoted is not None:
             child = node.demoted.get(self._key(node, runs))

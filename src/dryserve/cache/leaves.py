@@ -24,6 +24,7 @@ class Node:
         self.end = end
         self.born = born  # orders siblings
         self.used = born
+        self.passed: i64 = 0  # when a walk last began here, which its path hears of as that is unlocked
         self.worth: i64 = 0  # what the eviction policy keeps
         self.rated = False  # whether it has set that
         self.rank: i64 = 0  # and makes of it, for a leaf

@@ -29,10 +29,12 @@ class RadixCache:
     def ceil(self, tokens: i64) -> i64:
         return self.floor(tokens + self.page_size - 1)
 
-    def match(self, runs: list[Run], tokens: i64) -> Node:
-        """The node at which the cached part of the first `tokens` ends. Matching splits nodes and counts as use."""
-        self._clock += 2  # the tick between is for the half that a split leaves off the path
-        node, shared = self._walk(runs, tokens, True)
+    def match(self, runs: list[Run], tokens: i64, held: Node | None = None) -> Node:
+        """The node at which the cached part of the first `tokens` ends. Matching splits nodes and counts as use.
+
+        A locked node of the text, `held`, saves the walk up to there.
+        """
+        node, shared = self._walk(self._set_out(tokens, held), runs, tokens, True)
         return self._split(node, shared) if shared < node.end else node
 
     def reached(self, matched: Node) -> i64:
@@ -41,7 +43,7 @@ class RadixCache:
 
     def peek(self, runs: list[Run], tokens: i64) -> i64:
         """How much `match` would find, without changing anything."""
-        return self._walk(runs, tokens, False)[1]
+        return self._walk(self.root, runs, tokens, False)[1]
 
     def insert(self, runs: list[Run], tokens: i64, held: Node, since: i64 = 0) -> Node:
         """Cache the first `tokens` of a request that has locked `held` and owns the rest. It gets the new lock.
@@ -49,7 +51,7 @@ class RadixCache:
         It had cached those up to `since` before.
         """
         end = self.floor(tokens)
-        node = self.match(runs, end)
+        node = self.match(runs, end, held)
         self.free += node.end - held.end  # others have cached these meanwhile
         if node.end < end:
             node = self._grow(node, runs, end)
@@ -70,9 +72,12 @@ class RadixCache:
         node.locks -= 1
         while node.locks == 0:
             self.evictable += node.end - node.start
+            passed = node.passed
+            node.used = max(node.used, passed)
             if node.children is None:
                 self._add_leaf(node)
             node = parent_of(node)
+            node.passed = max(node.passed, passed)
             node.locks -= 1
 
     def make_room(self, tokens: i64) -> bool:
@@ -83,10 +88,17 @@ class RadixCache:
             self._evict(self._leaves.heap[0])
         return True
 
-    def _walk(self, runs: list[Run], tokens: i64, uses: bool) -> tuple[Node, i64]:
+    def _set_out(self, tokens: i64, held: Node | None) -> Node:
+        """Where a walk that counts as use begins."""
+        self._clock += 2  # the tick between is for the half that a split leaves off the path
+        if held is None or held.end > tokens:
+            return self.root
+        held.passed = self._clock
+        return held
+
+    def _walk(self, node: Node, runs: list[Run], tokens: i64, uses: bool) -> tuple[Node, i64]:
         """The last node that the text enters, and the tokens that are cached. It `uses` those that it has whole."""
         end = self.floor(tokens)
-        node = self.root
         while node.end < end:
             child = self._child(node, runs)
             if child is None:

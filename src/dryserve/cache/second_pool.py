@@ -36,13 +36,13 @@ class SecondPoolCache(RadixCache):
         self.oldest: HybridNode | None = None
         self.newest: HybridNode | None = None
 
-    def match(self, runs: list[Run], tokens: i64) -> Node:
+    def match(self, runs: list[Run], tokens: i64, held: Node | None = None) -> Node:
         """The last node on the way from which a request can go on."""
-        last = self._descend(runs, self.floor(tokens))
+        last = self._descend(self._set_out(tokens, None), runs, tokens)
         self.reach = last.end
         best = self._usable(last)
         self._use(best)
-        self._touch_path(best)
+        self._touch_path(best, self.root)
         return best
 
     def reached(self, matched: Node) -> i64:
@@ -82,14 +82,21 @@ class SecondPoolCache(RadixCache):
         """Count as used what a request needs to go on from this node."""
         raise NotImplementedError
 
-    def _descend(self, runs: list[Run], end: i64) -> HybridNode:
+    def _overlap(self, runs: list[Run], end: i64, held: Node) -> HybridNode:
+        """An insertion's way through what the tree has. Its own keys for that are freed."""
+        start = self._set_out(end, held)
+        node = self._descend(start, runs, end)
+        self._touch_path(node, start)
+        self.free += node.end - held.end
+        return node
+
+    def _descend(self, start: Node, runs: list[Run], tokens: i64) -> HybridNode:
         """As far as the tree has the text, where it splits a node if need be."""
-        self._clock += 2
-        node, cached = self._walk(runs, end, False)
+        node, cached = self._walk(start, runs, tokens, False)
         return cast(HybridNode, self._split(node, cached) if cached < node.end else node)
 
-    def _touch_path(self, node: Node) -> None:
-        while node.end:
+    def _touch_path(self, node: Node, start: Node) -> None:
+        while node is not start:
             self._touch(node, self._clock)
             node = parent_of(node)
 

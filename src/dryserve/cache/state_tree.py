@@ -13,9 +13,7 @@ class StateCache(SecondPoolCache):
     def insert_state(self, runs: list[Run], tokens: i64, held: Node) -> HybridNode:
         """As `insert`, with a slot that the request gives away. It is freed if the tree has that state."""
         end = self.floor(tokens)
-        node = self._descend(runs, end)
-        self._touch_path(node)
-        self.free += node.end - held.end
+        node = self._overlap(runs, end, held)
         if node.end < end:
             node = cast(HybridNode, self._grow(node, runs, end))
         if node.kept or end == 0:

@@ -17,7 +17,7 @@ class WindowCache(SecondPoolCache):
 
     def splits(self, runs: list[Run], tokens: i64) -> bool:
         """Whether a match would split a node."""
-        node, cached = self._walk(runs, tokens, False)
+        node, cached = self._walk(self.root, runs, tokens, False)
         return cached < node.end
 
     def pin_window(self, last: Node) -> i64:
@@ -37,9 +37,7 @@ class WindowCache(SecondPoolCache):
     def insert_window(self, runs: list[Run], tokens: i64, held: Node, dropped: i64, since: i64) -> Node:
         """As `insert`, for a request that has dropped its window's keys before token `dropped`."""
         end = self.floor(tokens)
-        node = self._descend(runs, end)
-        self._touch_path(node)
-        self.free += node.end - held.end
+        node = self._overlap(runs, end, held)
         self._revive(node, max(held.end, dropped), since)
         if node.end < end:
             node = cast(HybridNode, self._grow(node, runs, end))

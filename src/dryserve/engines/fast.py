@@ -167,8 +167,13 @@ class FastEngine(Roster):
         batch = self.batch
         batch.clear()
         self.cohort.add_to(batch)
+        if self._riders_with_extras:
+            for tally in self._tallies:
+                if not tally.repeat(batch):
+                    return False
         gpu, slope, holds = self.cost.gpu_time(batch)
-        self._span.plan(self.now, self.pipeline.free_at, self.cost.host_time(batch), gpu, slope, min(steps, holds))
+        host = self.cost.host_time(batch) + batch.extra_host
+        self._span.plan(self.now, self.pipeline.free_at, host, gpu + batch.extra_gpu, slope, min(steps, holds))
         return True
 
     def _run_span(self, until: int) -> None:

@@ -20,6 +20,7 @@ from dryserve.engines.sequence import (
 )
 from dryserve.engines.server import Server, gap
 from dryserve.metrics.results import COMPLETED, UNKNOWN, Outcome, Results, leaving_status
+from dryserve.workload.request import Extras
 
 
 class Roster(Server):
@@ -35,6 +36,7 @@ class Roster(Server):
         self.hands_over = False  # whether it is a prefill replica, which keeps a request's KV until that has moved
         self._spans = spans
         self._step = Step()  # the one being scheduled; between passes, the one that the host waits for
+        self._riders_with_extras: i64 = 0
         self._ridden = self._step  # the last that the cohort took
         self._in_flight: i64 = 0
         self._present: i64 = 0  # requests that the scheduler has read, and that have not ended
@@ -62,6 +64,10 @@ class Roster(Server):
 
     def _took_token(self, sequence: Sequence) -> None:
         raise NotImplementedError
+
+    def _may_ride(self, sequence: Sequence, extras: Extras) -> bool:
+        """Whether a step needs no more of a request's extras than the tallies' count of the riders."""
+        return extras.route is None
 
     def _left_cohort(self, sequence: Sequence) -> None:
         """It has ridden at least one step."""
@@ -130,6 +136,10 @@ class Roster(Server):
         """Put the cohort in the step."""
         self.cohort.add_to(self.batch)
         self._take_cohort(1)
+        if self._riders_with_extras:
+            self._tallied = True
+            for tally in self._tallies:
+                tally.ride()
 
     def _add(self, sequence: Sequence, tokens: i64, verifies: bool = False) -> None:
         """Put a request in the step. It samples a token once it has caught up."""
@@ -207,11 +217,24 @@ class Roster(Server):
                 steps = sequence.length - sampled
                 if not self._streams_each:
                     steps = min(steps, self.door.stream_interval - (sampled - 1) % self.door.stream_interval)
-                if steps > 0 and sequence.state == RUNNING and sequence.request.extras is None:
-                    remove_in_order(self.solo, sequence)
-                    cohort.join(sequence, steps)
+                if steps > 0 and sequence.state == RUNNING:
+                    self._board(sequence, steps)
         while cohort.size and cohort.riders[-1].due == cohort.clock:
             self._go_solo(cohort.riders[-1])
+
+    def _board(self, sequence: Sequence, steps: i64) -> None:
+        extras = sequence.request.extras
+        if extras is not None:
+            if not self._may_ride(sequence, extras):
+                return
+            self._count_rider(extras, 1)
+        remove_in_order(self.solo, sequence)
+        self.cohort.join(sequence, steps)
+
+    def _count_rider(self, extras: Extras, riders: i64) -> None:
+        self._riders_with_extras += riders
+        for tally in self._tallies:
+            tally.board(extras, riders)
 
     def _cohort_in_flight(self) -> bool:
         return self._ridden.launched and self._ridden.decodes
@@ -219,6 +242,8 @@ class Roster(Server):
     def _alight(self, sequence: Sequence) -> None:
         """Take a rider out of the cohort, with the token that it may have in flight."""
         steps = self.cohort.leave(sequence)
+        if sequence.request.extras is not None:
+            self._count_rider(sequence.request.extras, -1)
         if steps == 0:
             return
         if self._cohort_in_flight():

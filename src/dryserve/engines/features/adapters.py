@@ -11,6 +11,7 @@ from dryserve.cost.physical import Curve
 from dryserve.engines.features.settings import Lora
 from dryserve.engines.features.tally import Tally
 from dryserve.metrics.results import Outcome
+from dryserve.workload.request import Extras
 
 _BASE: Final = ""
 
@@ -42,6 +43,8 @@ class AdapterTally(Tally):
         self._kernels = times.kernels(1)
         self._requests: i64 = 0
         self._tokens: i64 = 0
+        self._riding: dict[str, int] = {}  # requests in the cohort
+        self._riders: i64 = 0
 
     def add(self, outcome: Outcome, tokens: i64, context: i64) -> None:
         extras = outcome.request.extras
@@ -49,6 +52,27 @@ class AdapterTally(Tally):
             self._wanted.add(extras.adapter)
             self._requests += 1
             self._tokens += tokens
+
+    def board(self, extras: Extras, riders: i64) -> None:
+        if extras.adapter:
+            self._riders += riders
+            self._riding[extras.adapter] = self._riding.get(extras.adapter, 0) + int(riders)
+            if self._riding[extras.adapter] == 0:
+                del self._riding[extras.adapter]
+
+    def ride(self) -> None:
+        self._wanted.update(self._riding)
+        self._requests += self._riders
+        self._tokens += self._riders
+
+    def repeat(self, batch: Batch) -> bool:
+        if self._riders == 0:
+            return True
+        wanted = set(self._riding)
+        if self._base_takes_slot and self._riders < batch.decodes:
+            wanted.add(_BASE)
+        batch.extra_gpu += self._kernels.at(self._riders)
+        return wanted == self._last_wanted
 
     def close(self, batch: Batch) -> None:
         if self._requests == 0:

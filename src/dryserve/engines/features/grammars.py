@@ -9,6 +9,7 @@ from dryserve.cost.base import Batch, Cost
 from dryserve.engines.features.holding import Threads
 from dryserve.engines.features.tally import Tally
 from dryserve.metrics.results import Outcome
+from dryserve.workload.request import Extras
 
 _CACHED_SCHEMAS: Final = 1 << 16
 # vLLM fills the masks of a large batch in parts, on several threads.
@@ -39,6 +40,7 @@ class GrammarTally(Tally):
         self._forward = forward
         self._ready_at: OrderedDict[str, int] = OrderedDict()
         self._masks: i64 = 0
+        self._riders: i64 = 0
 
     def accept(self, outcome: Outcome, now: int) -> None:
         extras = outcome.request.extras
@@ -59,6 +61,20 @@ class GrammarTally(Tally):
         if extras is not None and extras.schema and context >= request.input_tokens:
             # Each draft has a mask of its own.
             self._masks += tokens if tokens <= self._verified and context - tokens >= request.input_tokens else 1
+
+    def board(self, extras: Extras, riders: i64) -> None:
+        if extras.schema:
+            self._riders += riders
+
+    def ride(self) -> None:
+        self._masks += self._riders
+
+    def repeat(self, batch: Batch) -> bool:
+        """What a pass leaves of the masks' time shrinks from step to step."""
+        host = batch.extra_host
+        self.ride()
+        self.close(batch)
+        return self._forward is None or batch.extra_host == host
 
     def close(self, batch: Batch) -> None:
         masks, times = self._masks, self._times

@@ -24,6 +24,19 @@ class Tally:
     def add(self, outcome: Outcome, tokens: i64, context: i64) -> None:
         """It is in the step being formed."""
 
+    def board(self, extras: Extras, riders: i64) -> None:
+        """A request joins the cohort, or with -1 leaves it. It then takes its steps without `add`."""
+
+    def ride(self) -> None:
+        """The cohort is in the step being formed."""
+
+    def repeat(self, batch: Batch) -> bool:
+        """In place of `ride` and `close`, for each step of a span. It changes only the batch.
+
+        Returns False if the steps would differ in what it adds.
+        """
+        return True
+
     def close(self, batch: Batch) -> None:
         """Add to the `extra_gpu` and `extra_host` of a step in which there was such a request."""
 

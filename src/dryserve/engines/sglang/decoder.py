@@ -1,6 +1,6 @@
 """SGLang as the decode side of a pair. It keeps no prefixes, and reserves a request's memory before its prefill."""
 
-from collections import deque
+from collections import OrderedDict
 from typing import Final, cast
 
 from mypy_extensions import i64
@@ -23,8 +23,8 @@ class SglangDecoder(SglangEngine):
     ) -> None:
         super().__init__(replica, results, cost, settings, seed, spans)
         self.memory.caching = False
-        self._retracted: deque[SglangSequence] = deque()
-        self._unplaced: deque[SglangSequence] = deque()
+        self._retracted: OrderedDict[SglangSequence, None] = OrderedDict()
+        self._unplaced: OrderedDict[SglangSequence, None] = OrderedDict()
         self._received: list[SglangSequence] = []
         self._holders: i64 = 0
         self._no_room = False
@@ -34,7 +34,10 @@ class SglangDecoder(SglangEngine):
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.state = WAITING
-        (self._retracted if sequence.generated else self._unplaced).append(cast(SglangSequence, sequence))
+        self._queue_of(sequence)[cast(SglangSequence, sequence)] = None
+
+    def _queue_of(self, sequence: Sequence) -> OrderedDict[SglangSequence, None]:
+        return self._retracted if sequence.generated else self._unplaced
 
     def _received_kv(self, sequence: Sequence) -> None:
         self._received.append(cast(SglangSequence, sequence))
@@ -55,10 +58,11 @@ class SglangDecoder(SglangEngine):
             if sequence.state != ENDED:
                 self._join_running(sequence)
         self._received.clear()
-        while self._retracted and self._place(self._retracted[0]):
-            self._join_running(self._retracted.popleft())
-        while self._unplaced and not self._retracted and self._place(self._unplaced[0]):
-            self._claim(self._unplaced[0], self._unplaced.popleft().input_tokens)
+        while self._retracted and self._place(next(iter(self._retracted))):
+            self._join_running(self._retracted.popitem(last=False)[0])
+        while self._unplaced and not self._retracted and self._place(next(iter(self._unplaced))):
+            placed = self._unplaced.popitem(last=False)[0]
+            self._claim(placed, placed.input_tokens)
         self._no_room = self.queued() > 0
 
     def _place(self, sequence: SglangSequence) -> bool:
@@ -80,7 +84,7 @@ class SglangDecoder(SglangEngine):
 
     def _remove(self, sequence: Sequence) -> None:
         if sequence.state == WAITING:
-            (self._retracted if sequence.generated else self._unplaced).remove(cast(SglangSequence, sequence))
+            del self._queue_of(sequence)[cast(SglangSequence, sequence)]
             self._no_room = False
         else:
             super()._remove(sequence)

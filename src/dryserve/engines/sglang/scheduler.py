@@ -6,27 +6,21 @@ from mypy_extensions import i64
 
 from dryserve.cache.radix import RadixCache
 from dryserve.cost.base import Batch, Cost
-from dryserve.engines.fast import FastEngine
 from dryserve.engines.sequence import ARRIVING, DETACHED, ENDED, RUNNING, WAITING, Sequence
 from dryserve.engines.sglang.budget import CONTINUE, NO_COMPUTE, NO_MEMORY, OUTPUT_CLIP, SKIPPED
-from dryserve.engines.sglang.door import SglangDoor
 from dryserve.engines.sglang.grammars import GrammarQueue
-from dryserve.engines.sglang.hybrid import allows_spans, memory_for
-from dryserve.engines.sglang.memory import Memory
 from dryserve.engines.sglang.outlook import expected_share, project
 from dryserve.engines.sglang.pipelined import MicroBatch
 from dryserve.engines.sglang.policies import waiting_queue
 from dryserve.engines.sglang.queue import Scan
-from dryserve.engines.sglang.ratio import RETRACT_STEPS, NewTokenRatio
 from dryserve.engines.sglang.receiver import Receiver
+from dryserve.engines.sglang.running import RunningSglang
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
-from dryserve.engines.sglang.speculation import Drafts, is_eagle
-from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Outcome, Results
-from dryserve.workload.request import Request, Run
+from dryserve.metrics.results import POOL_TOO_SMALL, QUEUE_FULL, Results
 
 
-class SglangEngine(FastEngine):
+class SglangEngine(RunningSglang):
     def __init__(
         self,
         replica: i64,
@@ -37,65 +31,30 @@ class SglangEngine(FastEngine):
         spans: bool = True,
         cache: RadixCache | None = None,
     ) -> None:
-        door, stages = SglangDoor(settings), settings.pp_size
-        speculation = settings.features.speculation
-        spans = spans and stages == 1 and speculation is None
-        overlap = stages == 1 and not settings.disable_overlap_schedule
-        super().__init__(
-            replica, results, cost, door, settings.page_size, overlap, stages, spans and allows_spans(settings)
-        )
-        self.capacity: i64 = settings.max_total_tokens
-        self.memory = memory_for(self, settings) if cache is None else Memory(self, settings, cache)
-        self.cache = self.memory.cache
-        self._drafts = None if speculation is None else Drafts(self, self.memory, speculation)
-        self._keys_pairs = is_eagle(speculation) and self.memory.takes_pairs
+        super().__init__(replica, results, cost, settings, spans, cache)
         self._grammars = GrammarQueue()
         self._others = [MicroBatch(self.memory.budget()) for _ in range(settings.pp_size - 1)]
         self._micro_batch_size: i64 = max(settings.max_running_requests // settings.pp_size, 1)
         self._max_running: i64 = settings.max_running_requests
         self._max_queued: i64 = settings.max_queued_requests
         self._mixing: bool = settings.enable_mixed_chunk and settings.chunked_prefill_size > 0
-        prioritising: bool = settings.enable_priority_scheduling
-        self._rank_sign: i64 = 0 if not prioritising else 1 if settings.schedule_low_priority_values_first else -1
-        self._preempting: bool = prioritising and not settings.disable_priority_preemption
+        self._preempting: bool = settings.enable_priority_scheduling and not settings.disable_priority_preemption
         self._preemption_threshold: i64 = settings.priority_scheduling_preemption_threshold
-        self._retracts_by_rank: bool = settings.retraction_policy == "priority"
         self._receiver = Receiver(settings.scheduler_recv_interval)
         self._waiting = waiting_queue(self.cache, settings, seed)
         self._scan = Scan(self._waiting, settings)
         self._budget = self.memory.budget()  # between passes, it holds the last prefill batch
-        self._ratio = NewTokenRatio(settings.schedule_conservativeness)
         self._chunked: SglangSequence | None = None
         self._preempted: list[SglangSequence] = []
-        self._full = False  # SGLang's `batch_is_full`: no admission is tried until a request leaves
         self._mixed = False
         self._first_position: i64 = 0
-        self._next_position: i64 = 0
 
     def queued(self) -> i64:
         return self._waiting.size + self._grammars.size
 
-    def kv_usage(self) -> float:
-        return self.memory.usage()
-
-    def cached(self, request: Request) -> tuple[i64, i64, i64]:
-        return self.cache.peek(self._keys(request).lineage(), request.input_tokens - i64(self._keys_pairs)), 0, 0
-
-    def _keys(self, request: Request) -> Run:
-        return request.text.pairs() if self._keys_pairs else request.text
-
     def _at_limit(self) -> bool:
         passed_over = bool(self._tallies) and not self._full  # for an adapter or a grammar, since there is memory
         return passed_over or self._present - self.queued() >= self._max_running
-
-    def _outcome(self, request: Request, now: int) -> Outcome:
-        return self._ranked_and_keyed(self.memory.sequence(request, now, self.door.max_tokens(request)))
-
-    def _ranked_and_keyed(self, sequence: SglangSequence) -> SglangSequence:
-        sequence.rank = sequence.request.priority * self._rank_sign
-        if self._keys_pairs:
-            sequence.runs, sequence.lag = self._keys(sequence.request).lineage(), 1
-        return sequence
 
     def _enqueue(self, sequence: Sequence) -> None:
         """A full queue turns away the newest of the least urgent, also if that is a retracted request."""
@@ -114,6 +73,22 @@ class SglangEngine(FastEngine):
         if sequence.riding:
             self._go_solo(sequence)
         sequence.length = sequence.generated + 1
+
+    def _remove(self, sequence: Sequence) -> None:
+        if self._grammars.size and self._grammars.remove(sequence):
+            return
+        if sequence.state == WAITING:
+            self._waiting.remove(cast(SglangSequence, sequence))
+            return
+        if sequence.state == RUNNING:
+            self._stop_running(sequence)
+            self._full = False
+        if sequence is self._chunked:
+            self._chunked = None
+        if not sequence.claimed:
+            self._free(sequence)
+
+    # A pass.
 
     def _schedule(self) -> None:
         if self._drafts is not None and self._drafts.launch_held():
@@ -162,6 +137,20 @@ class SglangEngine(FastEngine):
 
     def _wait_until(self, now: int) -> None:
         self.now = now
+
+    def _decode(self) -> None:
+        dropped = self._drop_finishing()
+        if not self.running:
+            return
+        if self._decode_fits():
+            self._ratio.decay(1)
+        elif dropped:
+            return  # their KV is about to be freed
+        else:
+            self._retract()
+        if self.running:
+            self._waiting.count_decodes(1)
+            self._decode_running(False)
 
     def _next_step(self) -> None:
         super()._next_step()
@@ -326,110 +315,3 @@ class SglangEngine(FastEngine):
             sequence.uncached = True
             position += 1
             self._add(sequence, sequence.chunk)
-
-    # Decode.
-
-    def _decode(self) -> None:
-        dropped = self._drop_finishing()
-        if not self.running:
-            return
-        if self._decode_fits():
-            self._ratio.decay(1)
-        elif dropped:
-            return  # their KV is about to be freed
-        else:
-            self._retract()
-        if self.running:
-            self._waiting.count_decodes(1)
-            self._decode_running(False)
-
-    def _drop_finishing(self) -> bool:
-        """Requests whose token in flight reaches `max_tokens` take no further step."""
-        dropped = False
-        at: i64 = len(self.solo)
-        while at:
-            at -= 1
-            sequence = self.solo[at]
-            if sequence.reaches_max_tokens():
-                self._stop_running(sequence)
-                sequence.state = DETACHED
-                self._full = False
-                dropped = True
-        return dropped
-
-    def _decode_fits(self) -> bool:
-        drafts = self._drafts
-        return self.memory.make_room(self.memory.decode_tokens() if drafts is None else drafts.decode_tokens())
-
-    def _decode_running(self, mixed: bool) -> None:
-        if self._drafts is not None:
-            self._drafts.decode(mixed)
-            return
-        room: i64 = len(self.running) * self.cache.page_size
-        self.memory.allocate_decode(self.memory.decode_tokens(), room, bool(self._budget.batch))
-        self._ride()
-        for sequence in self.solo:
-            self._add(sequence, 1)
-
-    def _retract(self) -> None:
-        """Send the requests that have generated least to the back of the queue, until the rest can decode."""
-        self._disband()
-        self.running.sort(key=lambda sequence: (-sequence.generated, sequence.input_tokens))
-        if self._retracts_by_rank:
-            self.running.sort(key=lambda sequence: cast(SglangSequence, sequence).rank)
-        for sequence in self.running:
-            sequence.position = self._next_position
-            self._next_position += 1
-        self.solo = self.running.copy()
-        self._full = False
-        victims = []
-        while len(self.running) > 1:
-            victims.append(cast(SglangSequence, self.running[-1]))
-            self._evict_request(victims[-1])
-            if self._decode_fits():
-                break
-        if not self._decode_fits():
-            self.running[0].preemptions += 1
-            self._end(self.running[0], POOL_TOO_SMALL)
-        self._ratio.estimate(self.running)
-        for victim in victims:
-            self._enqueue(victim)
-
-    def _evict_request(self, victim: SglangSequence) -> None:
-        self._stop_running(victim)
-        self._free(victim)
-        self._changes += 1
-        self.memory.make_room(len(self.running) * RETRACT_STEPS)
-        victim.preemptions += 1
-
-    # Results.
-
-    def _keeps_token(self, sequence: Sequence) -> bool:
-        return sequence.state != WAITING
-
-    def _sampled(self, sequence: Sequence) -> i64:
-        return 1 if self._drafts is None else self._drafts.sampled(sequence)
-
-    def _took_token(self, sequence: Sequence) -> None:
-        if self._drafts is not None:
-            self._drafts.took_token(cast(SglangSequence, sequence))
-        self.memory.took_token(cast(SglangSequence, sequence))
-
-    def _remove(self, sequence: Sequence) -> None:
-        if self._grammars.size and self._grammars.remove(sequence):
-            return
-        if sequence.state == WAITING:
-            self._waiting.remove(cast(SglangSequence, sequence))
-            return
-        if sequence.state == RUNNING:
-            self._stop_running(sequence)
-            self._full = False
-        if sequence is self._chunked:
-            self._chunked = None
-        if not sequence.claimed:
-            self._free(sequence)
-
-    def _free(self, sequence: Sequence) -> None:
-        if self._drafts is not None:
-            self._drafts.forget(sequence)
-        self.memory.free(cast(SglangSequence, sequence))

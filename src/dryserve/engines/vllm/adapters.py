@@ -17,10 +17,10 @@ class Adapters:
     def admits(self, adapter: str) -> bool:
         return not adapter or len(self._users) < self._slots or adapter in self._users
 
-    def skip(self, head: VllmSequence, adapter: str) -> None:
-        if adapter not in self._absent:
-            self._absent[adapter] = Reason()
-        self._waiting.skip(head, [self._no_slot, self._absent[adapter]])
+    def skip(self, head: VllmSequence) -> None:
+        if head.adapter not in self._absent:
+            self._absent[head.adapter] = Reason()
+        self._waiting.skip(head, [self._no_slot, self._absent[head.adapter]])
 
     def join(self, adapter: str) -> None:
         users = self._users.get(adapter, 0)

@@ -118,6 +118,9 @@ class Images:
         self._skipped.setdefault(image.key, {})[head] = head.skip
         return True
 
+    def holds(self, sequence: VllmSequence) -> bool:
+        return sequence in self._held
+
     def launch(self, step: Step, sequence: VllmSequence) -> None:
         self._steps.setdefault(step, []).append(sequence)
 
