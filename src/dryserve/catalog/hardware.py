@@ -121,11 +121,20 @@ def find_gpu(given: str | Mapping[str, Any]) -> Gpu:
     return from_mapping(figures, Gpu, "gpu")
 
 
+def _bare(name: str) -> str:
+    """People write `RTX4090` and `NVIDIA H100` too."""
+    return canonical(name).replace("-", "").removeprefix("nvidia").removeprefix("amd")
+
+
+@cache
+def _by_name() -> dict[str, Gpu]:
+    return {_bare(name): gpu for gpu in gpus() for name in (gpu.name, gpu.device, *gpu.aliases)}
+
+
 def _named_gpu(name: str) -> Gpu:
     wanted = canonical(name)
-    for gpu in gpus():
-        if wanted == gpu.name or wanted in gpu.aliases or wanted == canonical(gpu.device):
-            return gpu
+    if gpu := _by_name().get(_bare(name)):
+        return gpu
     names = [gpu.name for gpu in gpus()]
     raise InputError(
         f"gpu: {name} is not in the catalog.{did_you_mean(wanted, names)} "
