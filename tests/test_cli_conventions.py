@@ -156,3 +156,18 @@ def test_ctrl_c_between_two_files_leaves_no_old_one_beside_a_new_one(ctrl_c, mon
     assert main(["run", "s.yaml", "--out", "out", "--seed", "1"]) == 130
     assert written().keys() == earlier.keys()
     assert all(text != earlier[name] for name, text in written().items())
+
+
+@pytest.mark.parametrize("outputs", [["--out", "."], ["--perfetto", "s.yaml"]])
+def test_results_never_replace_what_a_run_reads(outputs, capsys):
+    Path("requests.csv").write_text("arrival_s,input_tokens,output_tokens\n0,100,5\n")
+    before = {path: path.read_text() for path in Path().iterdir()}
+    assert main(["run", "s.yaml", "--set", "workload={trace: requests.csv}", *outputs]) == 2
+    assert "as the command reads it" in capsys.readouterr().err
+    assert {path: path.read_text() for path in Path().iterdir()} == before
+
+
+def test_help_before_a_command_gives_its_options(capsys):
+    with pytest.raises(SystemExit):
+        main(["help", "run"])
+    assert "--perfetto" in capsys.readouterr().out

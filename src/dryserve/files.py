@@ -69,6 +69,14 @@ def check_place(path: str) -> None:
         raise _unwritable(path, "its folder is read-only")
 
 
+def check_apart(outputs: Iterable[str], inputs: Iterable[str]) -> None:
+    """Call before a run, so that its results do not replace what it read."""
+    read = {os.path.realpath(path) for path in inputs if os.path.isfile(path)}
+    for path in outputs:
+        if os.path.realpath(path) in read:
+            raise _unwritable(path, "the command reads it")
+
+
 def write_files(files: Mapping[str, Contents]) -> None:
     """Earlier files are replaced only once all the new ones are whole. Links to them and their permissions stay."""
     for path in files:

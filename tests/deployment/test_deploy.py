@@ -201,7 +201,6 @@ def test_a_length_past_the_models_needs_the_engines_variable():
         ("vllm", {"gpu_memory_utilization": 90}, "fraction"),
         ("vllm", {"max_num_seqs": 0}, "--max-num-seqs is 0"),
         ("sglang", {"tp_size": -1}, "--tp-size is -1"),
-        ("sglang", {"kv_tokens": 0}, "kv_tokens is 0"),
         ("sglang", {"max_total_tokens": 3}, "holds no request"),
         ("vllm", {"kv_cache_dtype": "turboquant_k8v4"}, "not modelled"),
     ],

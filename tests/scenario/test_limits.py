@@ -40,7 +40,7 @@ CASES = [
     ("unknown key", "<<: [" + ",".join(f"{{k{at}: 1}}" for at in range(45_000)) + "]", ["run", "file"]),
     ("not JSON", "[" * 500_000, ["run", "base", "--set", "profile=file"]),
     ("larger than 1 MiB", "", ["run", "base", "--set", "profile=huge/config.json"]),
-    ("over 64 MiB", "", ["run", "base", "--set", "serve.model=./huge"]),
+    ("larger than 64 MiB", "", ["run", "base", "--set", "serve.model=./huge"]),
 ]
 DRIVER = """
 import json, sys

@@ -80,6 +80,7 @@ def describe_model(
         dtype=activations,
         kv_dtype=resolve_kv_dtype(kv_dtype, quantized.kv_dtype or activations),
         vision=vision,
+        short_length=(text.original_max_position_embeddings or 0) if _rope(text)[0] in ("longrope", "su") else 0,
     )
 
 
@@ -145,11 +146,16 @@ def _groups(text: TextConfig, quantized: Quantization, dtype: Precision) -> tupl
     return groups, tuple(places[kind] for kind in described)
 
 
+def _rope(text: TextConfig) -> tuple[Any, Any]:
+    """The kind of its scaling, and the factor."""
+    rope = text.rope_scaling or text.rope_parameters or {}
+    return rope.get("rope_type", rope.get("type")), rope.get("factor")
+
+
 def _max_length(text: TextConfig) -> int:
     """Linear and dynamic RoPE scaling stretch the stated length. With other kinds it is stretched already."""
-    rope = text.rope_scaling or text.rope_parameters or {}
-    factor = rope.get("factor")
-    stretches = rope.get("rope_type", rope.get("type")) in ("linear", "dynamic") and text.model_type != "gemma3_text"
+    kind, factor = _rope(text)
+    stretches = kind in ("linear", "dynamic") and text.model_type != "gemma3_text"
     if stretches and isinstance(factor, int | float) and 1 < factor < 1024:
         return int(text.max_position_embeddings * factor)
     return text.max_position_embeddings

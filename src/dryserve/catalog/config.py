@@ -44,6 +44,7 @@ class TextConfig(Struct, kw_only=True):
     tie_word_embeddings: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
+    original_max_position_embeddings: Size | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     layer_types: list[str] | None = None

@@ -286,6 +286,7 @@ class Model(Struct, frozen=True, kw_only=True):
     kv_dtype: Precision
     vision: VisionTower | None = None
     order: tuple[int, ...] = ()  # the group of each layer
+    short_length: int = 0  # under LongRoPE, the length before it was stretched
 
     @property
     def window(self) -> int:

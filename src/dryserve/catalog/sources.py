@@ -9,12 +9,14 @@ from msgspec import Struct
 
 from dryserve.catalog.tables import canonical, read_table
 from dryserve.errors import InputError, did_you_mean
+from dryserve.files import read_bytes
 
 _CONFIG = "config.json"
 _QUANT_CONFIG = "hf_quant_config.json"
-_MAX_CONFIG_BYTES = 64 << 20  # the largest real ones list every expert's modules, in a few megabytes
+_MOST_MIB = 64  # the largest real ones list every expert's modules, in a few megabytes
 _ONLY_TEXT = "dryserve simulates only models that generate text token by token."
 _OTHER_KINDS = {"model_index.json": "a diffusion", "modules.json": "an embedding"}
+_OWN_FILE = "Use the checkpoint's own file."
 _USE_A_FOLDER = "give the path of a folder that holds its config.json"
 
 
@@ -27,6 +29,12 @@ class _Entry(Struct):
 @cache
 def _entries() -> dict[str, _Entry]:
     return {name: entry for entry in read_table(__file__, "models.json", list[_Entry]) for name in entry.names}
+
+
+@cache
+def _full_names() -> dict[str, str]:
+    """Of the built-in models, by their canonical names with and without the owner."""
+    return {short: name for name in _entries() for short in (name.lower(), name.lower().partition("/")[2])}
 
 
 def built_in_models() -> list[str]:
@@ -42,9 +50,8 @@ def find_config(model: str, revision: str | None = None, download: bool = True) 
     wanted = canonical(model)
     if {"embedding", "embeddings", "embed", "reranker"} & set(wanted.rpartition("/")[2].split("-")):
         raise InputError(f"{model} is an embedding or ranking model. {_ONLY_TEXT}")  # its config may not say so
-    for name in _entries():
-        if wanted in (name.lower(), name.lower().partition("/")[2]):
-            return name, _built_in_config(name)
+    if name := _full_names().get(wanted):
+        return name, _built_in_config(name)
     if "/" not in model:
         raise InputError(
             f"The model {model} is neither a folder nor built in.{_nearest(model)} "
@@ -71,25 +78,29 @@ def _read_folder(folder: str) -> dict[str, Any]:
         if os.path.isfile(os.path.join(folder, file)):
             raise InputError(f"{folder} is {kind} model: it has a {file}. {_ONLY_TEXT}")
     if not os.path.isfile(os.path.join(folder, _CONFIG)):
-        raise InputError(f"The model {folder} is not a folder with a {_CONFIG}. Give one, or a Hugging Face id.")
+        raise InputError(f"The model {folder} is not a folder with a {_CONFIG} on this machine. {_stand_in(folder)}")
     config = _read_json(os.path.join(folder, _CONFIG))
     if not config.get("quantization_config") and os.path.isfile(path := os.path.join(folder, _QUANT_CONFIG)):
         config["quantization_config"] = _read_json(path)
     return config
 
 
+def _stand_in(folder: str) -> str:
+    """A command from a server names the folder there, and mostly after the model."""
+    parts = (canonical(part).rpartition("--")[2] for part in reversed(folder.split("/")))
+    if name := next(filter(None, map(_full_names().get, parts)), None):
+        return f"If it holds {name}, write that in its place."
+    return f"Copy its {_CONFIG} into a folder here and name that, or write its Hugging Face id."
+
+
 def _read_json(path: str) -> dict[str, Any]:
     import json  # unlike msgspec it reads BOMs, UTF-16 and the Infinity that Transformers writes
 
+    data = read_bytes(path, _MOST_MIB, "a model's config", _OWN_FILE)
     try:
-        if os.path.getsize(path) > _MAX_CONFIG_BYTES:
-            raise InputError(f"{path} is over {_MAX_CONFIG_BYTES >> 20} MiB. Use the checkpoint's own file.")
-        with open(path, "rb") as file:
-            return msgspec.convert(json.load(file), dict[str, Any])
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        return msgspec.convert(json.loads(data), dict[str, Any])
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise InputError(f"{path} is not a JSON object: {error}. Use the checkpoint's own file.") from None
+        raise InputError(f"{path} is not a JSON object: {error}. {_OWN_FILE}") from None
 
 
 def _cache_folder() -> str:

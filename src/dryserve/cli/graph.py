@@ -1,6 +1,5 @@
 """`dryserve graph`."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
@@ -53,8 +52,6 @@ def _check(arguments: Namespace) -> None:
             raise InputError(f"--{name} is {count}. Give a number from 1 to {most:,}.")
     if arguments.context and not arguments.decode:
         raise InputError("--context is that of requests that decode. Add --decode N, or remove it.")
-    if arguments.out and arguments.scenario and os.path.realpath(arguments.out) == os.path.realpath(arguments.scenario):
-        raise InputError(f"{arguments.out}: --out would replace the scenario. Choose another file.")
 
 
 def _build(arguments: Namespace) -> tuple["Graph", "Timeline"]:
@@ -65,12 +62,13 @@ def _build(arguments: Namespace) -> tuple["Graph", "Timeline"]:
     from dryserve.cost.graph.file import graph_text
     from dryserve.cost.graph.run import run_graph
     from dryserve.deployment.deploy import deploy
-    from dryserve.files import write_files
+    from dryserve.files import check_apart, write_files
     from dryserve.network.keys.fabric import ServingFabric
     from dryserve.network.keys.gpu import GpuParts
 
     _check(arguments)
     loaded = scenario.load(arguments)
+    check_apart([arguments.out] if arguments.out else [], scenario.input_files(loaded, arguments))
     network = loaded.network or ServingFabric(model="analytic")
     cost = deploy(structs.replace(loaded, network=structs.replace(network, gpu=network.gpu or GpuParts()))).cost
     if not isinstance(cost, GraphCost):

@@ -1,12 +1,14 @@
 """The `dryserve` command: picks a subcommand, and turns errors into one message and an exit status."""
 
 import errno
+import gc
 import os
 import sys
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from contextlib import suppress
 from importlib import import_module
 from io import TextIOWrapper
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from dryserve.errors import InputError, did_you_mean
 from dryserve.runtime import Stopped, stoppable
@@ -47,19 +49,43 @@ _EXAMPLE = "dryserve run --gpu h100-sxm --trace monday.jsonl -- vllm serve Qwen/
 _FOOTER = """dryserve COMMAND --help lists a command's options, and dryserve --version gives the release.
 The exit status is 0 for a result, 2 for bad input, 1 where verify finds a difference,
 and 128 + the signal after Ctrl-C (130), SIGTERM (143) or SIGHUP (129)."""
+_YOUNG_OBJECTS = 100_000  # more than the imports make, none of which is garbage
+
+
+class _Formatter(RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        """Left to find the width, argparse would import shutil and three compression libraries for every run."""
+        width = 120
+        with suppress(OSError):
+            width = min(os.get_terminal_size().columns or width, width)
+        super().__init__(prog, width=width - 2)
 
 
 class _Parser(ArgumentParser):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, formatter_class=_Formatter, **options)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 
 
 def main(words: list[str] | None = None) -> int:
+    """Without `words`, the command is the whole process."""
+    if words is not None:
+        return _run(words)
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        return _run(sys.argv[1:])
+    finally:
+        gc.freeze()  # or Python would search all its objects for cycles as it exits
+
+
+def _run(words: list[str]) -> int:
     _encode_output(errors="backslashreplace")  # users' names may be in a script that the locale lacks
     try:
         try:
             with stoppable():
-                return _dispatch(sys.argv[1:] if words is None else words)
+                return _dispatch(words)
         finally:
             sys.stdout.flush()
     except InputError as error:
@@ -98,6 +124,8 @@ def _encode_output(encoding: str | None = None, *, errors: str) -> None:
 
 
 def _dispatch(words: list[str]) -> int:
+    if words[:1] == ["help"] and words[1:]:
+        words = [words[1], "--help"]
     if not words or words[0] in ("-h", "--help", "help"):
         print(_overview())
         return 0
@@ -112,7 +140,7 @@ def _dispatch(words: list[str]) -> int:
     if name not in COMMANDS:
         raise InputError(f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} See dryserve --help.")
     command = import_module(f"dryserve.cli.{name}")
-    parser = _Parser(f"dryserve {name}", description=COMMANDS[name], formatter_class=RawDescriptionHelpFormatter)
+    parser = _Parser(f"dryserve {name}", description=COMMANDS[name])
     parser.set_defaults(takes_launch=False, json=False)
     command.add_arguments(parser)
     end = words.index("--") if "--" in words else len(words)

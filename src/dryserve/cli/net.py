@@ -24,7 +24,6 @@ def main(arguments: Namespace) -> int:
 
 
 def _report(arguments: Namespace) -> None:
-
     from dryserve.network.schedules.flows import read_flows
     from dryserve.network.schedules.run import run_schedule
     from dryserve.report.network import format_network

@@ -41,6 +41,17 @@ def source(arguments: Namespace) -> tuple[str | dict[str, Any], dict[str, Any]]:
     return {} if arguments.scenario is None else arguments.scenario, overrides
 
 
+def input_files(scenario: "Scenario", arguments: Namespace) -> list[str]:
+    """Those that a result could be mistaken for, and replace."""
+    workload, network = scenario.workload, scenario.network
+    paths = [arguments.scenario, scenario.profile, getattr(scenario.predictor, "steps", None)]
+    if workload:
+        paths += [one.trace for one in (workload, *(workload.classes or {}).values())]
+    if network:
+        paths += [network.placement, network.topology_file]
+    return [path for path in paths if path]
+
+
 def launcher(scenario: "Scenario", arguments: Namespace) -> "AbstractContextManager[Launcher | None]":
     if scenario.scheduler != "real":
         return nullcontext()

@@ -3,7 +3,6 @@
 from dryserve.deployment.replica import Replica
 from dryserve.engines.features.settings import Speculation
 from dryserve.errors import InputError
-from dryserve.scenario.schema import Rate as Rate
 from dryserve.scenario.schema import SpeculationKeys
 
 # The chance that a draft is accepted, given that those before it were. docs/speculation.md has the sources.

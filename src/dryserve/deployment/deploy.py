@@ -1,6 +1,8 @@
 """From a scenario to one replica: the engine's settings, the cost of its steps and the facts to show."""
 
 from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
@@ -10,14 +12,11 @@ from dryserve.cost.base import Cost
 from dryserve.cost.experts import Experts
 from dryserve.cost.linear import LinearCost
 from dryserve.cost.scales import Scales
-from dryserve.deployment import sglang, vllm
 from dryserve.deployment.cost import check_communication_sms, replica_cost
-from dryserve.deployment.facts import limits, model_facts
 from dryserve.deployment.features import check_keys, image_counter, with_features
-from dryserve.deployment.model import load_model
-from dryserve.deployment.node import wired
+from dryserve.deployment.model import load_model, model_facts
+from dryserve.deployment.node import wired, with_pcie
 from dryserve.deployment.replica import Replica, typical_tokens
-from dryserve.deployment.sglang_hybrid import note_one_pool
 from dryserve.deployment.tallies import build_tallies
 from dryserve.deployment.tiers import tier_links
 from dryserve.deployment.vllm_offload import paired
@@ -25,16 +24,19 @@ from dryserve.engines.features.tally import Tally
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.network.keys.fabric import Fabric
+from dryserve.scenario import releases
 from dryserve.scenario.command import Command
-from dryserve.scenario.schema import Scenario, StepTime, Tiers
+from dryserve.scenario.schema import Scenario, Tiers
 from dryserve.units import US
 
 if TYPE_CHECKING:
     from dryserve.deployment.trust import Evidence
 
+Settings = VllmSettings | SglangSettings
+
 
 class Deployment(Struct, frozen=True, kw_only=True):
-    settings: VllmSettings | SglangSettings
+    settings: Settings
     cost: Cost
     replica: Replica
     node: Node  # as far as one replica uses it, where a file places the ranks
@@ -63,10 +65,7 @@ def deploy(scenario: Scenario, scales: Scales | None = None, prefills: bool = Fa
     command = paired(scenario.serve) if scenario.prefill else scenario.serve
     gpu = find_gpu(scenario.gpu)
     node, fabric = wired(gpu, scenario.node, scenario.network)
-    if fabric.pcie is not None:
-        from dryserve.network.devices.box import pcie_keys
-
-        fabric = structs.replace(fabric, pcie=pcie_keys(fabric.pcie, gpu))
+    fabric = with_pcie(fabric, gpu)
     replica = _replica(scenario, command, gpu, prefills)
     settings, kv_tokens = _start_engine(scenario, replica, node, prefills)
     lockstep = replica.layout.shares_experts and (command.engine == "sglang" or replica.model.has_experts)
@@ -79,18 +78,15 @@ def deploy(scenario: Scenario, scales: Scales | None = None, prefills: bool = Fa
         from dryserve.deployment.profiles import apply_profile
 
         scales, evidence = apply_profile(scenario.profile, replica)
-    if scenario.step_time is not None:
-        cost: Cost = _linear_cost(scenario.step_time)
-    else:
-        cost = replica_cost(
-            replica, node, settings, scales or Scales(), link_us=fabric.link_us, experts=scenario.experts, fabric=fabric
-        )
+    scales = scales or Scales()
+    cost = _cost(scenario, replica, node, fabric, settings, scales)
     if not (scenario.prefill or prefills):
         check_communication_sms(fabric, [replica])
     if scenario.predictor != "physical":
         from dryserve.deployment.predictors import other_predictor
 
         cost, evidence = other_predictor(scenario, replica, cost, lockstep), None
+    stores = bool(command.flags.get("hicache_storage_backend"))
     return Deployment(
         settings=settings,
         cost=cost,
@@ -98,25 +94,28 @@ def deploy(scenario: Scenario, scales: Scales | None = None, prefills: bool = Fa
         node=node,
         fabric=fabric,
         lockstep=lockstep,
-        shares_storage=bool(command.flags.get("hicache_storage_backend"))
-        and (scenario.tiers or Tiers()).storage_shared,
+        shares_storage=stores and (scenario.tiers or Tiers()).storage_shared,
         gpus=replica.layout.gpus,
         kv_tokens=kv_tokens,
-        notes=replica.notes + limits(replica, node),
+        notes=replica.notes + replica.limits(node),
         facts={"gpu": gpu.name, "node": structs.asdict(node), "model": model_facts(replica.model)},
         evidence=evidence,
-        scales=scales or Scales(),
+        scales=scales,
         experts=scenario.experts,
-        tallies=build_tallies(scenario, replica, node, settings, scales or Scales(), cost),
+        tallies=build_tallies(scenario, replica, node, settings, scales, cost),
         image_tokens=image_counter(replica),
     )
 
 
+def _rules(command: Command) -> ModuleType:
+    """`vllm.py` or `sglang.py`, of which a run imports only its own."""
+    return import_module(f"dryserve.deployment.{command.engine}")
+
+
 def _replica(scenario: Scenario, command: Command, gpu: Gpu, prefills: bool) -> Replica:
-    engine = vllm if command.engine == "vllm" else sglang
-    model = load_model(command, gpu)
+    model, layout = load_model(command, gpu), _rules(command).layout(command)
     typical = typical_tokens(scenario.workload)
-    replica = Replica(command, model, gpu, engine.layout(command), scenario.kv_tokens, notes=[], typical_tokens=typical)
+    replica = Replica(command, model, gpu, layout, scenario.kv_tokens, notes=[], typical_tokens=typical)
     replica = with_features(replica, scenario)
     if not prefills:
         check_keys(scenario, replica)
@@ -124,18 +123,23 @@ def _replica(scenario: Scenario, command: Command, gpu: Gpu, prefills: bool) -> 
     return replica
 
 
-def _start_engine(
-    scenario: Scenario, replica: Replica, node: Node, prefills: bool
-) -> tuple[VllmSettings | SglangSettings, int]:
+def _start_engine(scenario: Scenario, replica: Replica, node: Node, prefills: bool) -> tuple[Settings, int]:
     """Its settings, and the tokens of its KV pool."""
-    engine = vllm if replica.command.engine == "vllm" else sglang
+    engine = _rules(replica.command)
     settings, kv_tokens = engine.start(replica)
+    replica.notes.extend(releases.notes(replica.command))
     settings = structs.replace(settings, features=replica.features)
     if scenario.prefill and not prefills and isinstance(settings, SglangSettings) and settings.hybrid:
+        from dryserve.deployment.sglang_hybrid import note_one_pool
+
         note_one_pool(replica, "On the decode side")
     engine.check_tiers(scenario)
     return engine.with_tiers(settings, replica, tier_links(scenario, replica, node)), kv_tokens
 
 
-def _linear_cost(time: StepTime) -> LinearCost:
-    return LinearCost(*(round(us * US) for us in (time.base_us, time.token_us, time.context_us, time.host_us)))
+def _cost(scenario: Scenario, replica: Replica, node: Node, fabric: Fabric, settings: Settings, scales: Scales) -> Cost:
+    if (time := scenario.step_time) is not None:
+        return LinearCost(*(round(us * US) for us in (time.base_us, time.token_us, time.context_us, time.host_us)))
+    return replica_cost(
+        replica, node, settings, scales, link_us=fabric.link_us, experts=scenario.experts, fabric=fabric
+    )

@@ -17,6 +17,7 @@ _EAGLE3_VOCAB = 32_000
 _HEAD_DIM = 128
 _LAYERS_FOR_ONE = 8  # of the target, for each layer of a draft model whose config is unknown
 _SHAPE_KEYS = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+_REMEDY = "Name a folder with its config.json to be exact."
 
 
 class DraftSource(Struct, frozen=True):
@@ -85,9 +86,6 @@ def _head(source: DraftSource, replica: Replica, vocab: int) -> Model:
     mlp = last.mlp if isinstance(last.mlp, DenseMlp) else DenseMlp(3 * target.hidden)
     group = LayerGroup(1, attention, mlp, {"qkv": target.dtype, "out": target.dtype, "mlp": target.dtype})
     return structs.replace(_of_layers(target, group, 1), vocab=vocab)
-
-
-_REMEDY = "Name a folder with its config.json to be exact."
 
 
 def _unknown(source: DraftSource) -> str:

@@ -12,6 +12,9 @@ from dryserve.scenario.command import Command
 from dryserve.scenario.releases import merged
 
 _OVERRIDES = {"vllm": "hf_overrides", "sglang": "json_model_override_args"}
+_MOST_DESCRIBED = 16
+
+_described: dict[str, Model] = {}  # a search deploys the same few models again and again
 
 
 def load_model(command: Command, gpu: Gpu) -> Model:
@@ -21,10 +24,18 @@ def load_model(command: Command, gpu: Gpu) -> Model:
     sparse = config.get("model_type") in ("deepseek_v32", "glm_moe_dsa")
     if kv_dtype == "auto" and sparse and command.engine == "sglang" and gpu.generation.startswith("blackwell"):
         kv_dtype = "fp8"
-    dtype = setting(command, "dtype", "auto")
-    return describe_model(
-        name, config, command.flags.get("quantization"), dtype, kv_dtype, _state_dtype(command, config)
+    flags = (
+        command.flags.get("quantization"),
+        setting(command, "dtype", "auto"),
+        kv_dtype,
+        _state_dtype(command, config),
     )
+    key = repr((name, config, flags))
+    if key not in _described:
+        if len(_described) >= _MOST_DESCRIBED:
+            _described.clear()
+        _described[key] = describe_model(name, config, *flags)
+    return _described[key]
 
 
 def _overridden(command: Command, config: dict[str, Any]) -> dict[str, Any]:
@@ -43,3 +54,14 @@ def _state_dtype(command: Command, config: dict[str, Any]) -> str | None:
     if command.engine == "vllm" and config.get("model_type") == "qwen3_next":
         return "float32" if command.flags.get("mamba_cache_dtype") == "float32" else "bfloat16"
     return None
+
+
+def model_facts(model: Model) -> dict[str, Any]:
+    """What a result says of it."""
+    return {
+        "name": model.name,
+        "parameters": model.parameters(),
+        "precision": model.precision(),
+        "weights_gb": round(model.weight_bytes() / 1e9, 2),
+        "kv_precision": model.kv_dtype.name,
+    }

@@ -2,8 +2,9 @@
 
 from math import ceil
 
-from dryserve.catalog.hardware import Node, find_node
+from dryserve.catalog.hardware import Node
 from dryserve.deployment.deploy import Deployment
+from dryserve.deployment.node import machine
 from dryserve.deployment.placement_file import Seat, read_placement
 from dryserve.deployment.replica import Layout
 from dryserve.errors import InputError
@@ -69,16 +70,12 @@ def place(scenario: Scenario, decode: Deployment, prefill: Deployment | None, re
         table = read_placement(decode.fabric.placement)
         seats = {pool: table.seats(pool, count, side.gpus, machines[pool]) for pool, (side, count) in pools.items()}
     layouts = {prefills: side.replica.layout for prefills, (side, _) in pools.items()}
-    return Placement(seats, layouts, max(1, *(machine.nics for machine in machines.values())), decode.fabric)
+    return Placement(seats, layouts, max(1, *(node.nics for node in machines.values())), decode.fabric)
 
 
 def whole_node(scenario: Scenario, side: Deployment) -> Node:
-    node = find_node(side.replica.gpu, scenario.node)
-    if side.fabric.scale_up is None:
-        return node
-    from dryserve.network.collectives.wired_node import wired_node
-
-    return wired_node(node, side.fabric.scale_up, scenario.node)
+    """`side.node` may be only the part that one replica has."""
+    return machine(side.replica.gpu, scenario.node, side.fabric)
 
 
 def _in_order(pools: dict[bool, tuple[Deployment, int]], machines: dict[bool, Node]) -> Seats:
@@ -87,16 +84,16 @@ def _in_order(pools: dict[bool, tuple[Deployment, int]], machines: dict[bool, No
     node = used = 0
     kind = None
     for prefills, (side, count) in pools.items():
-        machine = machines[prefills]
+        whole = machines[prefills]
         seats[prefills] = []
         for _ in range(count):
-            if used and (used + side.gpus > machine.gpus or kind != side.replica.gpu):
+            if used and (used + side.gpus > whole.gpus or kind != side.replica.gpu):
                 node, used = node + 1, 0
             kind = side.replica.gpu
-            places = [divmod(used + rank, machine.gpus) for rank in range(side.gpus)]
-            seats[prefills].append([Seat(node + on, gpu * machine.nics // machine.gpus, gpu=gpu) for on, gpu in places])
-            filled = ceil((used + side.gpus) / machine.gpus) - 1
-            node, used = node + filled, used + side.gpus - filled * machine.gpus
+            places = [divmod(used + rank, whole.gpus) for rank in range(side.gpus)]
+            seats[prefills].append([Seat(node + on, gpu * whole.nics // whole.gpus, gpu=gpu) for on, gpu in places])
+            filled = ceil((used + side.gpus) / whole.gpus) - 1
+            node, used = node + filled, used + side.gpus - filled * whole.gpus
     return seats
 
 

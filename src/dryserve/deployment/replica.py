@@ -6,14 +6,13 @@ from typing import Any, NoReturn
 
 from msgspec import Struct
 
-from dryserve.catalog.hardware import Gpu
+from dryserve.catalog.hardware import Gpu, Node
 from dryserve.catalog.model import Attention, GroupedAttention, Model, StateMixer
 from dryserve.cost.drafter import Drafter
 from dryserve.cost.execution import MoeSettings
 from dryserve.deployment.stages import Stage, drafter_stage, layer_counts, split
 from dryserve.engines.features.settings import Features
 from dryserve.errors import InputError
-from dryserve.scenario import releases
 from dryserve.scenario.command import Command
 from dryserve.units import GIB, MIB
 from dryserve.workload.spec import Spread, WorkloadSpec
@@ -110,14 +109,17 @@ class Replica(Struct, frozen=True):
             )
         if self.weight_bytes() > self.free_bytes():
             self.refuse_size()
-        if self.kv_tokens is not None and self.kv_tokens < 1:
-            raise InputError(
-                f"kv_tokens is {self.kv_tokens}. Give the pool size from the server's log, or leave it out."
-            )
 
-    def explain(self) -> None:
-        """Notes what the schedulers leave out for this release."""
-        self.notes.extend(releases.notes(self.command))
+    def limits(self, node: Node) -> list[str]:
+        """Where it differs from what a user may assume."""
+        gpu, tp = self.gpu, self.layout.attention_tp
+        notes = []
+        if tp > node.gpus:
+            notes.append(f"Tensor parallelism over {tp} GPUs crosses the network: a node has {node.gpus}.")
+        used = {precision for group in self.model.groups for precision in group.precisions.values()}
+        for name in sorted({precision.name for precision in used if not gpu.tflops(precision.needs)}):
+            notes.append(f"{gpu.name} has no {name} units, so those weights are multiplied in 16 bits.")
+        return notes
 
     def max_length(self, flag: str, variable: str) -> int:
         """The longest request. The engines allow more than the model's own limit only if `variable` is set."""

@@ -8,7 +8,7 @@ from dryserve.catalog.model import VisionTower
 from dryserve.deployment.experts import check_experts, sglang_settings
 from dryserve.deployment.replica import Layout, Replica, fraction, given, ranks, setting, tier, whole
 from dryserve.deployment.sglang_hybrid import with_second_pool
-from dryserve.deployment.sglang_pool import size_pools
+from dryserve.deployment.sglang_pool import size_pools, wanted_requests
 from dryserve.deployment.sglang_tiers import check_tiers as check_tiers
 from dryserve.deployment.sglang_tiers import hicache
 from dryserve.deployment.tiers import TierLinks
@@ -80,7 +80,6 @@ def start(replica: Replica) -> tuple[SglangSettings, int]:
     }
     settings = with_second_pool(SglangSettings(**given(command, SglangSettings) | resolved), replica, share)
     _check_policies(settings)
-    replica.explain()
     return settings, tokens
 
 
@@ -120,9 +119,8 @@ def _overlaps(replica: Replica) -> bool:
 
 
 def _running_limit(replica: Replica, tokens: int, length: int, most: int) -> int:
-    wanted = whole(replica.command, "max_running_requests", 0)
     usual = max(2048, min(int(tokens / length * 512), 4096))
-    limit = min(max(1, wanted // replica.layout.attention_dp) if wanted else usual, tokens // 2)
+    limit = min(wanted_requests(replica) or usual, tokens // 2)
     if most < limit and replica.model.state_bytes(1):
         replica.notes.append(
             f"The state cache lets {most:,} requests run at once. --mamba-full-memory-ratio or --max-mamba-cache-size "
@@ -196,9 +194,8 @@ def default_mem_fraction(replica: Replica, chunk: int) -> float:
         reserve = 512 + 1.5 * activation_tokens + 128 * size + _graph_mib(replica, chunk)
         if memory > 60 * 1024:
             reserve = max(reserve, 10 * 1024)
-        if replica.layout.moe.all_to_all in ("auto", "low_latency") and not replica.command.flags.get(
-            "disable_cuda_graph"
-        ):
+        eager = replica.command.flags.get("disable_cuda_graph")
+        if replica.layout.moe.all_to_all in ("auto", "low_latency") and not eager:
             reserve += 2048  # DeepEP's buffers
     share = round((memory - reserve) / memory, 3)
     return share * _vision_factor(replica.model.vision) if replica.model.vision else share
@@ -219,12 +216,8 @@ def _graph_mib(replica: Replica, chunk: int) -> float:
     decode = 0.0 if eager or command.flags.get("disable_decode_cuda_graph") else 2 * largest
     if attention_dp > 1:
         decode += largest * attention_dp * (4.5 if largest > 300 else 3)
-    if (
-        eager
-        or moe.overlap
-        or replica.gpu.generation.startswith("cdna")
-        or command.flags.get("disable_prefill_cuda_graph")
-    ):
+    on_amd = replica.gpu.generation.startswith("cdna")
+    if eager or moe.overlap or on_amd or command.flags.get("disable_prefill_cuda_graph"):
         return decode
     if moe.all_to_all:
         decode += 1024

@@ -17,7 +17,7 @@ def size_pools(replica: Replica, share: float, chunk: int, page: int, overlapped
     if state := max(stage.state for stage in stages):
         slots = state_slots(replica, share, page, overlapped)
         running = slots // _slots_for_a_request(replica, page, overlapped)
-        verifying = min(running, _wanted_requests(replica) or running)
+        verifying = min(running, wanted_requests(replica) or running)
         budget -= (slots + 1 + (verifying + 1) * _verified(replica)) * state
     ratio, fixed = _window_pool(replica, chunk, page, overlapped)
     tokens = replica.kv_tokens or min(
@@ -48,14 +48,15 @@ def _within_limit(replica: Replica, tokens: int) -> int:
     return min(wanted, tokens)
 
 
-def _wanted_requests(replica: Replica) -> int:
+def wanted_requests(replica: Replica) -> int:
+    """Each rank's share of --max-running-requests, or 0."""
     wanted = whole(replica.command, "max_running_requests", 0)
     return max(1, wanted // replica.layout.attention_dp) if wanted else 0
 
 
 def _fixed_requests(replica: Replica) -> int:
     """Without a radix cache, a limit on running requests sizes the second pool. Otherwise 0."""
-    return _wanted_requests(replica) if replica.command.flags.get("disable_radix_cache") else 0
+    return wanted_requests(replica) if replica.command.flags.get("disable_radix_cache") else 0
 
 
 def _verified(replica: Replica) -> int:

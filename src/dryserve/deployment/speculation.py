@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from dryserve.catalog.model import Model
-from dryserve.deployment.acceptance import Rate, acceptance
+from dryserve.deployment.acceptance import acceptance
 from dryserve.deployment.drafter import DraftSource, find_drafter
 from dryserve.deployment.replica import Replica, setting, spelled, whole
 from dryserve.engines.features.settings import Speculation
@@ -14,7 +14,7 @@ from dryserve.errors import InputError
 from dryserve.scenario.feature_flags import DRAFTERS, speculation_method
 from dryserve.scenario.flags import table
 from dryserve.scenario.releases import number
-from dryserve.scenario.schema import Scenario
+from dryserve.scenario.schema import Rate, Scenario
 
 _MOST_DRAFTS = 256
 _SGLANG_REQUESTS = 48

@@ -34,7 +34,7 @@ def start(replica: Replica) -> tuple[VllmSettings, int]:
     if command.flags.get("enable_expert_parallel") and not replica.model.has_experts:
         raise InputError(f"vLLM would not start: {replica.model.name} has no experts. Remove --enable-expert-parallel.")
     check_experts(replica)
-    fit_length = command.flags.get("max_model_len") in (-1, "auto")
+    fit_length = command.flags.get("max_model_len") == -1
     length = _length(replica)
     overlapped = setting(command, "async_scheduling", True)
     budget, seqs = batch_limits(replica)
@@ -54,7 +54,6 @@ def start(replica: Replica) -> tuple[VllmSettings, int]:
     }
     settings = VllmSettings(**given(command, VllmSettings) | resolved | pool.settings(length, seqs))
     _check(structs.replace(settings, max_num_seqs=seqs))
-    replica.explain()
     return settings, replica.kv_tokens or pool.logged_tokens(length)
 
 
@@ -72,8 +71,8 @@ def _check(settings: VllmSettings) -> None:
 
 def _length(replica: Replica) -> int:
     """Before it is fitted to the KV cache."""
-    if replica.command.flags.get("max_model_len") in (-1, "auto"):
-        return replica.model.max_length
+    if replica.command.flags.get("max_model_len") in (None, -1):
+        return replica.model.short_length or replica.model.max_length
     return replica.max_length("max_model_len", "VLLM_ALLOW_LONG_MAX_MODEL_LEN")
 
 

@@ -10,6 +10,7 @@ from dryserve.errors import InputError, did_you_mean
 from dryserve.scenario import effects
 from dryserve.scenario.document import scalar, untyped
 from dryserve.scenario.flags import MAX_JSON_DEPTH, MODEL_FLAGS, UNKNOWN, Flag, Table, read_json
+from dryserve.scenario.modelled import Between
 from dryserve.scenario.secrets import HIDDEN, is_secret
 from dryserve.scenario.shell import UNSET, readable, require_set
 
@@ -34,6 +35,8 @@ def read_arguments(table: Table, arguments: list[str]) -> dict[str, Given]:
         word = words.popleft()
         if word == "--":
             continue
+        if word in ("...", "\N{HORIZONTAL ELLIPSIS}"):
+            raise InputError("the command has `...` where a manual left words out. Write them, or remove it.")
         if is_flag(word):
             previous = _read_flag(table, word, words, given, dotted)
         elif model is None and not _holds_model(table, given):
@@ -150,7 +153,7 @@ def _check(flag: Flag, spelling: str, value: Any, accepted: object) -> None:
     if flag.choices and str(value) not in flag.choices:
         nearest = did_you_mean(str(value), flag.choices)
         raise InputError(f"{spelling} takes one of {', '.join(flag.choices)}.{nearest}")
-    if isinstance(accepted, effects.Between) and value != "None":
+    if isinstance(accepted, Between) and value != "None":
         if flag.kind == "size_or_auto" and value == 0:
             raise InputError(f"{spelling} cannot be 0. Give a length, or auto.")
         if not accepted.low <= value <= accepted.high:

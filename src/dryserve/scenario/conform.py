@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 from msgspec import inspect as types
 
 from dryserve.errors import did_you_mean
@@ -165,6 +166,15 @@ def _name(text: str, names: list[str], path: KeyPath, others: Sequence[str] = ()
             return name
     key, choices = ".".join(path), " or ".join([*names, *others, *_OTHER_FORMS.get(path, [])])
     raise KeyProblem(path, f"{key} must be {choices}.{did_you_mean(text[:100], names) if len(names) > 1 else ''}")
+
+
+def converted(value: Any, kind: Any, path: KeyPath = ()) -> Any:
+    """What `conform` gave, as `kind`. `path` leads to it."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at `$")
+        raise reworded(f"{problem} - at `$.{'.'.join(path)}{where}" if path else str(error)) from None
 
 
 def reworded(message: str) -> KeyProblem:

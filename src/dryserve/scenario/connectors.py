@@ -24,14 +24,11 @@ def options(config: dict[str, Any]) -> dict[str, Any]:
     return extra if isinstance(extra, dict) else {}
 
 
-class ModelledConfigs:
+def is_modelled(config: Any) -> bool:
     """No connector, or the offloading one with its default options."""
-
-    def __contains__(self, config: Any) -> bool:
-        if connector(config) != OFFLOADING:
-            return not config
-        usual = (
-            name == "cpu_bytes_to_use" or value in _DEFAULT_OPTIONS.get(name, ())
-            for name, value in options(config).items()
-        )
-        return config.keys() <= _KEYS and config.get("kv_role") == "kv_both" and all(usual)
+    if connector(config) != OFFLOADING:
+        return not config
+    usual = (
+        name == "cpu_bytes_to_use" or value in _DEFAULT_OPTIONS.get(name, ()) for name, value in options(config).items()
+    )
+    return config.keys() <= _KEYS and config.get("kv_role") == "kv_both" and all(usual)

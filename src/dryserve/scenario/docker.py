@@ -13,19 +13,11 @@ PROGRAMS = ("docker", "podman", "nerdctl", "nvidia-docker")
 
 # Every other option of `docker run` and `podman run` takes a value.
 _SHORT_SWITCHES = "ditPq"
-_SWITCHES = {
-    *(
-        "--detach",
-        "--disable-content-trust",
-        "--env-host",
-        "--http-proxy",
-        "--init",
-        "--interactive",
-        "--no-healthcheck",
-    ),
-    *("--no-hosts", "--oom-kill-disable", "--privileged", "--publish-all", "--quiet", "--read-only", "--replace"),
-    *("--rm", "--rmi", "--sig-proxy", "--tls-verify", "--tty", "--use-api-socket"),
-}
+_SWITCHES = """
+    --detach --disable-content-trust --env-host --http-proxy --init --interactive --no-healthcheck --no-hosts
+    --oom-kill-disable --privileged --publish-all --quiet --read-only --replace --rm --rmi --sig-proxy --tls-verify
+    --tty --use-api-socket
+"""
 
 
 class Container:
@@ -101,7 +93,7 @@ class Container:
 def _option(word: str, rest: Iterator[str]) -> tuple[str, str]:
     if word.startswith("--"):
         option, equals, value = word.partition("=")
-        return option, value if equals or option in _SWITCHES else next(rest, "")
+        return option, value if equals or option in _SWITCHES.split() else next(rest, "")
     letters = word[1:].lstrip(_SHORT_SWITCHES)
     if not letters or letters[0] == "=":
         return word, ""

@@ -3,30 +3,18 @@
 from collections.abc import Container
 from typing import Any
 
-from msgspec import Struct
-
-from dryserve.scenario.connectors import ModelledConfigs
+from dryserve.scenario import connectors
 from dryserve.scenario.cost_flags import COST_FLAGS
 from dryserve.scenario.feature_flags import FEATURE_FLAGS
+from dryserve.scenario.modelled import ANY, Between, Flags, Where
 
-
-class Between(Struct, frozen=True):
-    """Every value is modelled, and the engine accepts only these."""
-
-    low: float
-    high: float
-
-
-ANY = None
 COUNT = Between(1, 2**40)
 SHARE = Between(1e-6, 1)
 LIMIT = Between(0, 2**40)
 
-_Values = dict[str, Between | Container[Any] | None]
-
 # To model a flag, add a line: ANY value, a range, or a tuple of the only values that are modelled.
 # These are also handed to the real scheduler. Given a field in the engine's settings, one reaches the fast one too.
-SCHEDULING: dict[str, _Values] = {
+SCHEDULING: dict[str, Flags] = {
     "vllm": {
         "performance_mode": ANY,
         "async_scheduling": ANY,
@@ -75,7 +63,7 @@ SCHEDULING: dict[str, _Values] = {
     },
 }
 # These decide the pool and the cost of a step, which dryserve derives for either scheduler.
-_SIZING: dict[str, _Values] = {
+_SIZING: dict[str, Flags] = {
     "vllm": {
         "block_size": Between(1, 2**20),
         "data_parallel_size": Between(1, 1024),
@@ -89,7 +77,7 @@ _SIZING: dict[str, _Values] = {
         "kv_cache_memory_bytes": Between(1, 2**50),
         "kv_offloading_backend": ("native",),
         "kv_offloading_size": Between(1e-6, 1e6),
-        "kv_transfer_config": ModelledConfigs(),
+        "kv_transfer_config": Where(connectors.is_modelled),
         "mamba_cache_mode": ANY,  # vLLM overrules it: `align` with prefix caching, and `none` without
         "mamba_ssm_cache_dtype": ANY,
         "max_model_len": Between(-1, 2**30),
@@ -183,6 +171,7 @@ USUAL: dict[str, dict[str, tuple[Any, ...]]] = {
         "num_scheduler_steps": (1,),
         "runner": ("generate",),
         "task": ("auto", "generate"),
+        "tokenizer_mode": ("hf", "mistral", "deepseek_v32", "deepseek_v4"),
         "VLLM_USE_V1": ("1",),
     },
     "sglang": {"device": ("cuda",), "model_type": ("auto", "llm")},

@@ -4,12 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import msgspec
 from msgspec import inspect as types
 
 from dryserve.errors import InputError
 from dryserve.network.keys.fabric import SERVING_KEYS, Fabric, ServingFabric, beyond_analytic, cheapest_model, conflict
-from dryserve.scenario.conform import KeyProblem, conform, reworded
+from dryserve.scenario.conform import KeyProblem, conform, converted
 from dryserve.scenario.document import KeyPath, fold
 from dryserve.scenario.draft import Draft
 
@@ -34,14 +33,14 @@ def read_fabric(source: str | Mapping[str, Any], overrides: Mapping[str, Any] | 
 def serving_fabric(keys: dict[str, Any]) -> ServingFabric:
     """From a scenario's keys, whose paths are absolute."""
     try:
-        _convert(keys, Fabric)  # which has the limits of link_gbps
+        converted(keys, Fabric)  # which has the limits of link_gbps
         return _build({"model": cheapest_model(keys)} | keys, "", ServingFabric)
     except KeyProblem as problem:
         raise KeyProblem(("network", *problem.path), f"network: {problem}") from None
 
 
 def _open_loop(keys: Any, folder: str) -> Fabric:
-    _convert(keys, Fabric)  # whatever is not a mapping of such keys is named first
+    converted(keys, Fabric)  # whatever is not a mapping of such keys is named first
     for key in SERVING_KEYS:
         if key in keys:
             raise KeyProblem((key,), f"{key} is for serving, and has no effect in dryserve net. Remove it.")
@@ -54,7 +53,7 @@ def _open_loop(keys: Any, folder: str) -> Fabric:
 
 
 def _build(keys: Any, folder: str, kind: type[_Kind]) -> _Kind:
-    fabric = _convert(keys, kind)
+    fabric: _Kind = converted(keys, kind)
     if fabric.model == "analytic" and (beyond := beyond_analytic(keys)):
         raise KeyProblem((beyond[0],), f"{beyond[0]} has no effect with model: analytic. Remove it, or change that.")
     if fabric.topology_file is not None:
@@ -64,14 +63,7 @@ def _build(keys: Any, folder: str, kind: type[_Kind]) -> _Kind:
         for key in (*shape, "oversubscription"):
             if key in keys and keys[key] != shape.get(key):
                 raise KeyProblem((key,), f"{key} is set by topology_file. Remove one of the two.")
-        fabric = _convert(keys | shape, kind)
+        fabric = converted(keys | shape, kind)
     if found := conflict(fabric):
         raise KeyProblem(found[:1], found[1])
     return fabric
-
-
-def _convert(keys: Any, kind: type[_Kind]) -> _Kind:
-    try:
-        return msgspec.convert(keys, kind)
-    except msgspec.ValidationError as error:
-        raise reworded(str(error)) from None

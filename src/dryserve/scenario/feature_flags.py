@@ -1,40 +1,11 @@
-"""The flags of speculation, adapters and images, each with the only values that are modelled, or None for all."""
+"""The modelled flags of speculation, adapters and images."""
 
-from collections.abc import Container
 from typing import Any
 
+from dryserve.scenario.modelled import ANY, Flags, Keys, Where
 
-class ModelledKeys:
-    """A JSON object, with what is modelled of each key."""
-
-    def __init__(self, any_value: str, **some_values: Container[Any]) -> None:
-        self._any_value = any_value.split()
-        self._some_values = some_values
-
-    def others(self, config: dict[str, Any]) -> list[str]:
-        named = ((key.replace("-", "_"), value) for key, value in config.items() if value is not None)
-        return [key for key, value in named if not (key in self._any_value or value in self._some_values.get(key, ()))]
-
-    def __contains__(self, config: object) -> bool:
-        return isinstance(config, dict) and not self.others(config)
-
-
-class _Methods:
-    def __init__(self, engine: str) -> None:
-        self._engine = engine
-
-    def __contains__(self, written: object) -> bool:
-        return speculation_method(self._engine, written) is not None
-
-
-class _Drafters:
-    """vLLM tells these methods by the drafter's name."""
-
-    def __contains__(self, name: object) -> bool:
-        return not any(word in str(name).lower() for word in ("dflash", "dspark"))
-
-
-DRAFTERS = _Drafters()
+# vLLM tells these methods by the drafter's name.
+DRAFTERS = Where(lambda name: not any(word in str(name).lower() for word in ("dflash", "dspark")))
 _METHODS = {
     "vllm": {
         "eagle": "eagle",
@@ -53,11 +24,15 @@ def speculation_method(engine: str, written: object) -> Any:
     return "mtp" if engine == "vllm" and name.endswith("mtp") else _METHODS[engine].get(name)
 
 
-_SPECULATIVE_CONFIG = ModelledKeys(
+def _methods(engine: str) -> Where:
+    return Where(lambda written: speculation_method(engine, written))
+
+
+_SPECULATIVE_CONFIG = Keys(
     """code_revision draft_load_config draft_tensor_parallel_size enforce_eager kv_cache_dtype
     num_speculative_tokens prompt_lookup_max prompt_lookup_min quantization revision synthetic_acceptance_length
     synthetic_acceptance_rates""",
-    method=_Methods("vllm"),
+    method=_methods("vllm"),
     model=DRAFTERS,
     rejection_sample_method=("standard", "synthetic"),
     draft_sample_method=("greedy",),
@@ -66,50 +41,50 @@ _SPECULATIVE_CONFIG = ModelledKeys(
 )
 _IMAGE_SIZES = "longest_edge max_dynamic_patch max_patches max_pixels max_soft_tokens min_pixels shortest_edge size"
 
-FEATURE_FLAGS: dict[str, dict[str, Container[Any] | None]] = {
+FEATURE_FLAGS: dict[str, Flags] = {
     "vllm": {
-        "disable_chunked_mm_input": None,
-        "enable_lora": None,
-        "language_model_only": None,
-        "limit_mm_per_prompt": None,
-        "lora_modules": None,
-        "lora_target_modules": None,
-        "max_cpu_loras": None,
-        "max_lora_rank": None,
-        "max_loras": None,
-        "mm_encoder_tp_mode": None,
-        "mm_processor_cache_gb": None,
-        "mm_processor_kwargs": ModelledKeys(_IMAGE_SIZES),
-        "skip_mm_profiling": None,
-        "spec_method": _Methods("vllm"),
+        "disable_chunked_mm_input": ANY,
+        "enable_lora": ANY,
+        "language_model_only": ANY,
+        "limit_mm_per_prompt": ANY,
+        "lora_modules": ANY,
+        "lora_target_modules": ANY,
+        "max_cpu_loras": ANY,
+        "max_lora_rank": ANY,
+        "max_loras": ANY,
+        "mm_encoder_tp_mode": ANY,
+        "mm_processor_cache_gb": ANY,
+        "mm_processor_kwargs": Keys(_IMAGE_SIZES),
+        "skip_mm_profiling": ANY,
+        "spec_method": _methods("vllm"),
         "spec_model": DRAFTERS,
-        "spec_tokens": None,
+        "spec_tokens": ANY,
         "speculative_config": _SPECULATIVE_CONFIG,
-        "speculative_draft_tensor_parallel_size": None,
-        "structured_outputs_config": None,
+        "speculative_draft_tensor_parallel_size": ANY,
+        "structured_outputs_config": ANY,
     },
     "sglang": {
-        "enable_lora": None,
-        "enable_multimodal": None,
+        "enable_lora": ANY,
+        "enable_multimodal": ANY,
         "grammar_backend": ("llguidance", "outlines", "xgrammar"),
-        "language_model_only": None,
-        "limit_mm_data_per_request": None,
-        "lora_eviction_policy": None,
-        "lora_paths": None,
-        "lora_target_modules": None,
-        "max_loaded_loras": None,
-        "max_lora_rank": None,
-        "max_loras_per_batch": None,
-        "mm_enable_dp_encoder": None,
-        "mm_processor_worker_num": None,
-        "mm_process_config": ModelledKeys("audio video", image=ModelledKeys(_IMAGE_SIZES)),
-        "speculative_algorithm": _Methods("sglang"),
-        "speculative_draft_kv_cache_dtype": None,
-        "speculative_draft_model_path": None,
-        "speculative_draft_model_quantization": None,
-        "speculative_draft_model_revision": None,
-        "speculative_eagle_topk": None,
-        "speculative_num_draft_tokens": None,
-        "speculative_num_steps": None,
+        "language_model_only": ANY,
+        "limit_mm_data_per_request": ANY,
+        "lora_eviction_policy": ANY,
+        "lora_paths": ANY,
+        "lora_target_modules": ANY,
+        "max_loaded_loras": ANY,
+        "max_lora_rank": ANY,
+        "max_loras_per_batch": ANY,
+        "mm_enable_dp_encoder": ANY,
+        "mm_processor_worker_num": ANY,
+        "mm_process_config": Keys("audio video", image=Keys(_IMAGE_SIZES)),
+        "speculative_algorithm": _methods("sglang"),
+        "speculative_draft_kv_cache_dtype": ANY,
+        "speculative_draft_model_path": ANY,
+        "speculative_draft_model_quantization": ANY,
+        "speculative_draft_model_revision": ANY,
+        "speculative_eagle_topk": ANY,
+        "speculative_num_draft_tokens": ANY,
+        "speculative_num_steps": ANY,
     },
 }

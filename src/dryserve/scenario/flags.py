@@ -1,7 +1,6 @@
 """The flags that each engine has, and how it reads their values."""
 
 import math
-import os
 import re
 from functools import cache
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from dryserve.catalog.tables import read_table
 from dryserve.errors import InputError, did_you_mean
 from dryserve.scenario.command import EngineName
 from dryserve.scenario.secrets import shown_name
@@ -18,6 +18,8 @@ MODEL_FLAGS = {"vllm": "--model", "sglang": "--model-path"}
 MAX_JSON_DEPTH = 32
 UNKNOWN = "(unknown)"  # the default of a flag that only a newer release has
 
+_ALIKE = 0.72  # flags share their hyphens, and among so many some are always half alike
+_NULLABLE = ("prefix_cache_retention_interval",)  # None is not its default, and so is kept as a word
 _SUFFIXES = {
     "vllm": {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40},
     "sglang": {"k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40},
@@ -41,26 +43,18 @@ class _Generated(Struct):
     variables: set[str]
 
 
-_NULLABLE = ("prefix_cache_retention_interval",)  # None is not its default, and so is kept as a word
-
-
-def read_table(name: str) -> bytes:
-    with open(os.path.join(os.path.dirname(__file__), "tables", name + ".json"), "rb") as file:
-        return file.read()
-
-
 class Table:
     def __init__(self, engine: EngineName, newer: bool = False) -> None:
         """A `newer` release may have flags that the table lacks."""
         self._newer = newer
-        generated = msgspec.json.decode(read_table(engine), type=_Generated)
+        generated = read_table(__file__, f"tables/{engine}.json", _Generated)
         self.engine = engine
         self.release = generated.release
         self.variables = generated.variables
         self.flags = {spelling: flag for flag in generated.flags for spelling in flag.spellings + flag.negations}
         if engine == "sglang":  # `sglang serve` takes this one out before its parser runs
             self.flags["--model-type"] = Flag("model_type", "text", ("--model-type",))
-        former = msgspec.json.decode(read_table("former"))[engine]
+        former = read_table(__file__, "tables/former.json", dict[str, Any])[engine]
         self.former = {old: self.flags[new] for old, new in former["renamed"].items()}
         self.former |= {old: Flag(old[2:].replace("-", "_"), kind, (old,)) for old, kind in former["removed"].items()}
 
@@ -93,8 +87,9 @@ class Table:
         other = table("sglang" if self.engine == "vllm" else "vllm")
         if len(other.matches(written)) == 1:
             message += f" {TITLES[other.engine]} does."
-        nearest = did_you_mean("--" + name.lstrip("-").replace("_", "-").lower(), self.flags)
-        raise InputError(message + (nearest or " Remove it."))
+        nearest = did_you_mean("--" + name.lstrip("-").replace("_", "-").lower(), self.flags, _ALIKE)
+        newer = f" Remove it, or set engine_version if your release is newer than {self.release}."
+        raise InputError(message + (nearest or newer))
 
     def read(self, flag: Flag, spelling: str, text: str) -> Any:
         """One word as the flag's value. Messages leave the word out: a key may have slipped into its place."""

@@ -17,6 +17,9 @@ _PROGRAMS: dict[str, EngineName] = {"vllm": "vllm", "vllm.entrypoints.cli.main":
 _SHELLS = ("sh", "bash", "zsh", "dash", "ash")
 _PROMPTS = ("$", "%", "!")
 _ONLY_MENTION = ("echo", "printf", "pkill", "pgrep", "grep")
+# What manuals put on the lines below a server's.
+_FOLLOWERS = ("cd", "curl", "export", "lm_eval", "mkdir", "sleep", "wait", "wget", *_ONLY_MENTION, *docker.PROGRAMS)
+_ONE_SERVER = "Keep one: for a server on several nodes, the first node's. Set `replicas` for copies of it."
 
 NOT_A_COMMAND = (
     "it starts no vLLM or SGLang server. Write `vllm serve MODEL ...`, "
@@ -132,7 +135,7 @@ class Launch:
 
     def _read_container(self, words: list[str]) -> None:
         if self.container or self._found:
-            raise InputError("the command starts more than one container or server. Keep the one to simulate.")
+            raise InputError(f"the command starts more than one container or server. {_ONE_SERVER}")
         container = self.container = docker.Container(words, self._scope(), self.folder)
         self.variables = container.variables
         if self._read_words(container.command) and self._found:
@@ -157,27 +160,39 @@ class Launch:
 
     def _take(self, engine: EngineName | None, arguments: list[str]) -> None:
         if self._found:
-            raise InputError("the command starts more than one server. Keep one, and set `replicas` for its copies.")
+            raise InputError(f"the command starts more than one server. {_ONE_SERVER}")
         self.engine, self.arguments, self._found = engine, arguments, True
 
 
 def _commands(script: str) -> Iterator[list[shell.Word]]:
     """Lines after the server's own belong to it even with no backslash, which people leave out in YAML."""
     held: list[shell.Word] = []
-    serving = False
+    started = ""  # the last program in `held` that starts something
     for words, at_line_end in shell.statements(script):
-        literals = [shell.literal(word) for word in words]
-        starts = _start(literals) is not None and literals[0] not in _ONLY_MENTION
-        continues = serving or "".join(literals[:1]).startswith("-") or (held and shell.literal(held[-1]) == "-m")
-        if words and not continues:
+        line = [shell.literal(word) for word in words]
+        if line and not _continues(line, started, shell.literal(held[-1]) if held else ""):
             yield held
-            held = []
+            held, started = [], ""
         held += words
-        serving = serving or starts
+        if line and line[0] not in _ONLY_MENTION and (start := _start(line)) is not None:
+            started = _program(line[start])
         if not at_line_end:
             yield held
-            held, serving = [], False
+            held, started = [], ""
     yield held
+
+
+def _continues(line: list[str], started: str, last_word: str) -> bool:
+    if line[0].startswith("-") or last_word == "-m":
+        return True
+    line = line[line[0] in _PROMPTS :]
+    start = _start(line)
+    if not started or not line or line[0] in _FOLLOWERS or line[:2] == ["vllm", "bench"]:
+        return False
+    if started in _MODULES or started in _PROGRAMS:
+        program = next((word for word in line if not shell.assignment(word)), "")
+        return start is None and not program.startswith("python")
+    return start is None or _program(line[start]) not in docker.PROGRAMS  # the command in a container
 
 
 def _program(word: str) -> str:

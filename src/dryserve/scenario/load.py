@@ -2,16 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
-import msgspec
 from msgspec import inspect as types
+from msgspec import structs
 
 from dryserve.errors import InputError
 from dryserve.scenario.command import Command
-from dryserve.scenario.conform import KeyProblem, conform, reworded
+from dryserve.scenario.conform import KeyProblem, conform, converted
 from dryserve.scenario.document import KeyPath, fold
 from dryserve.scenario.draft import Draft, Overlay, make_absolute
 from dryserve.scenario.fabric import serving_fabric
@@ -19,6 +19,7 @@ from dryserve.scenario.parse import OverrideError, parse_command
 from dryserve.scenario.schema import Prefill, Scenario
 from dryserve.workload.spec import ClassSpec
 
+_TYPES = {field.name: field.type for field in structs.fields(Scenario)}
 _EXAMPLES = {"gpu": "gpu: h100-sxm", "serve": "serve: vllm serve Qwen/Qwen3-8B"}
 _PATH_KEYS: list[KeyPath] = [
     ("workload", "trace"),
@@ -77,25 +78,31 @@ class Source:
             raise InputError(f"{draft.place(problem.path)}: {problem}") from None
 
 
+def _written_type(keys: Iterable[Any]) -> types.StructType:
+    """Only as far as the keys need: the types of them all take longer to work out than a small run takes."""
+    given, known = {fold(str(key)) for key in keys}, [*_TYPES, "engine_version"]
+    names = given if given.issubset(known) else known  # the message for an unknown key looks through them all
+    return types.StructType(Scenario, tuple(map(_written_field, names)))
+
+
 @cache
-def _written_type() -> types.StructType:
-    """`Scenario` as users write it: the command is text or a list of words, with the release beside it."""
-    version = types.Field("engine_version", "engine_version", types.StrType())
-    prefill = types.Field("prefill", "prefill", types.StructType(Prefill, _written_fields(Prefill)))
-    fields = [prefill if field.name == "prefill" else field for field in _written_fields(Scenario)]
-    return types.StructType(Scenario, (*fields, version))
-
-
-def _written_fields(struct: type) -> tuple[types.Field, ...]:
-    typed = types.type_info(struct)
-    assert isinstance(typed, types.StructType)
-    text = types.StrType()
-    command = types.Field("serve", "serve", types.UnionType((text, types.ListType(text))))
-    return tuple(command if field.name == "serve" else field for field in typed.fields)
+def _written_field(name: str) -> types.Field:
+    """As users write it: the command is text or a list of words, with the release beside it."""
+    kind: types.Type = types.StrType()
+    if name == "serve":
+        kind = types.UnionType((kind, types.ListType(kind)))
+    elif name == "prefill":
+        prefill = types.type_info(Prefill)
+        assert isinstance(prefill, types.StructType)
+        fields = (_written_field("serve") if field.name == "serve" else field for field in prefill.fields)
+        kind = types.StructType(Prefill, tuple(fields))
+    elif name != "engine_version":
+        kind = types.type_info(_TYPES[name])
+    return types.Field(name, name, kind)
 
 
 def _build(draft: Draft) -> Scenario:
-    data = conform(draft.data, _written_type())
+    data = conform(draft.data, _written_type(draft.data))
     for key, example in _EXAMPLES.items():
         if key not in data:
             raise KeyProblem((), f"the key {key} is missing. Add it, as in `{example}`.")
@@ -115,10 +122,7 @@ def _build(draft: Draft) -> Scenario:
     for key in ("profile", "predictor"):
         if "step_time" in data and data.get(key, "physical") != "physical":
             raise KeyProblem((key,), f"step_time replaces the whole cost model, so {key} has no effect. Remove one.")
-    try:
-        return msgspec.convert(data, Scenario)
-    except msgspec.ValidationError as error:
-        raise reworded(str(error)) from None
+    return Scenario(**{key: converted(value, _TYPES[key], (key,)) for key, value in data.items()})
 
 
 def _check_classes(draft: Draft, workload: Any) -> None:
@@ -126,11 +130,7 @@ def _check_classes(draft: Draft, workload: Any) -> None:
     classes = workload.get("classes") if isinstance(workload, dict) else None
     for name, keys in classes.items() if isinstance(classes, dict) else ():
         make_absolute(draft, keys, ("workload", "classes", fold(name), "trace"))
-        try:
-            msgspec.convert(keys, ClassSpec)
-        except msgspec.ValidationError as error:
-            problem, _, where = str(error).partition(" - at `$")
-            raise reworded(f"{problem} - at `$.workload.classes.{fold(name)}{where}") from None
+        converted(keys, ClassSpec, ("workload", "classes", fold(name)))
 
 
 def _release(written: Any) -> str | None:

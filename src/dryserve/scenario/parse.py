@@ -1,7 +1,7 @@
 """From a launch command as people have it to a `Command`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -11,9 +11,10 @@ from dryserve.scenario import effects, releases
 from dryserve.scenario.arguments import Given, flag_name, is_flag, read_arguments, set_flag
 from dryserve.scenario.command import Command, EngineName
 from dryserve.scenario.document import fold, read_mapping
-from dryserve.scenario.feature_flags import FEATURE_FLAGS, ModelledKeys
+from dryserve.scenario.feature_flags import FEATURE_FLAGS
 from dryserve.scenario.flags import MODEL_FLAGS, Table, table
 from dryserve.scenario.launch import NOT_A_COMMAND, Launch
+from dryserve.scenario.modelled import Keys
 from dryserve.scenario.secrets import HIDDEN, is_secret, scrub, scrub_text, shown_name
 from dryserve.scenario.shell import quoted, readable
 
@@ -53,18 +54,11 @@ def parse_command(
     for entry in given.values():
         entry.value = scrub(entry.value)
     variables = _variables(flags, launch.variables)
-    values = _values(given)
-    for flag in _MAY_BE_PATHS:
-        if isinstance(values.get(flag), str) and os.path.exists(path := locate(flag, values[flag])):
-            values[flag] = path
-    if isinstance(keys := values.get("speculative_config"), dict) and isinstance(keys.get("model"), str):
-        path = locate("speculative_config", keys["model"])
-        values["speculative_config"] = keys | {"model": path} if keys["model"] and os.path.isdir(path) else keys
     return Command(
         engine=engine,
         model=model,
         version=version,
-        flags=releases.with_defaults(engine, version, values),
+        flags=releases.with_defaults(engine, version, _with_paths(_values(given), locate)),
         variables=variables,
         unmodelled=_unmodelled(engine, given, variables) + (launch.container.unread if launch.container else []),
         text=_text(engine, model if launch.container else scrub_text(written), given, variables),
@@ -77,6 +71,17 @@ def _values(given: dict[str, Given]) -> dict[str, Any]:
     sizes = values.get("cudagraph_capture_sizes")
     if sizes and len(sizes) == 1 and given["cudagraph_capture_sizes"].spelling == "--cuda-graph-sizes":
         values.setdefault("max_cudagraph_capture_size", values.pop("cudagraph_capture_sizes")[0])  # one was the largest
+    return values
+
+
+def _with_paths(values: dict[str, Any], locate: Callable[[str, str], str]) -> dict[str, Any]:
+    """A value that names something on this machine becomes its absolute path."""
+    for flag in _MAY_BE_PATHS:
+        if isinstance(values.get(flag), str) and os.path.exists(path := locate(flag, values[flag])):
+            values[flag] = path
+    if isinstance(keys := values.get("speculative_config"), dict) and isinstance(keys.get("model"), str):
+        path = locate("speculative_config", keys["model"])
+        values["speculative_config"] = keys | {"model": path} if keys["model"] and os.path.isdir(path) else keys
     return values
 
 
@@ -149,7 +154,7 @@ def _unmodelled(engine: EngineName, given: dict[str, Given], variables: dict[str
 
 def _parts(modelled: object, value: Any) -> list[str]:
     """The keys to name, where the rest of a JSON value is modelled."""
-    if isinstance(modelled, ModelledKeys) and isinstance(value, dict):
+    if isinstance(modelled, Keys) and isinstance(value, dict):
         return ["." + shown_name(key) for key in modelled.others(value)]
     return [""]
 

@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from dryserve.catalog.tables import read_table
 from dryserve.scenario.command import Command, EngineName
-from dryserve.scenario.flags import TITLES, read_table, table
+from dryserve.scenario.flags import TITLES, table
 
 _PASSES = {
     "enable_fi_allreduce_fusion": "fuse_allreduce_rms",
@@ -50,7 +51,7 @@ def is_newer(engine: EngineName, version: str) -> bool:
 @cache
 def _changes(engine: EngineName, version: str) -> list[_Change]:
     """Those made since `version`, the latest first."""
-    changes = msgspec.json.decode(read_table("releases"), type=dict[str, list[_Change]])[engine]
+    changes = read_table(__file__, "tables/releases.json", dict[str, list[_Change]])[engine]
     return [change for change in changes if version and number(version) < number(change.before)]
 
 

@@ -22,6 +22,7 @@ _PLACEHOLDER = r"<\w[\w ./-]*(?<! )>"  # `<your key>` in a command from a manual
 _TOKEN = (
     # YAML folds a continued line into `\ `, so a backslash and blanks between words continue the line too.
     r"(?P<blank>[^\S\n]+|(?<!\S)\\(?:\s+|$)|\\\s+(?=-)|\\[^\S\n]+\n|\\$|(?<![^\s;&|])#.*|`#[^`]*`"
+    r"|(?<!\S)[`^][^\S\n]*\n"  # PowerShell's and cmd's ways to continue a line
     r"|> +(?=--))"  # the prompt that a terminal shows before a continued line
     r"|(?P<joined>\\\n)"
     rf"|(?P<redirect>(?!{_PLACEHOLDER})(?:(?<!\S)\d|&)?(?:>>?&?|<))"
@@ -88,6 +89,8 @@ def expand(word: Word, variables: Mapping[str, str], split: bool = True) -> list
             first, *rest = re.split(r"\s+", value) if split and UNSET not in value else [value]
             fields[-1] += first
             fields += rest
+        elif text[0] == "<":
+            fields[-1] += f"{UNSET}{text}{UNSET}"
         else:
             fields[-1] += os.path.expanduser(text) if index == 0 else text
         _check_size(len(fields) + len(fields[-1]))
@@ -141,8 +144,10 @@ def require_set(word: str, purpose: str) -> str:
     """`word`, which must hold nothing that could not be expanded."""
     if UNSET not in word:
         return word
-    name = re.fullmatch(r"\$\{(\w+)\}", word.split(UNSET)[1])
-    if name:
+    unknown = word.split(UNSET)[1]
+    if unknown.startswith("<"):
+        raise InputError(f"{purpose} depends on a <placeholder>. Write its value.")
+    if name := re.fullmatch(r"\$\{(\w+)\}", unknown):
         raise InputError(f"${name[1]} is not set, and {purpose} depends on it. Export it, or write its value.")
     raise InputError(f"{purpose} depends on a $(...) or ${{...}} that only a shell can work out. Write its value.")
 
@@ -150,7 +155,7 @@ def require_set(word: str, purpose: str) -> str:
 def readable(word: str) -> str:
     """`word` with each unset variable as it was written, and without the commands in it, which may hold anything."""
     parts = word.split(UNSET)
-    parts[1::2] = [part if re.fullmatch(r"\$\{\w+\}", part) else "$(...)" for part in parts[1::2]]
+    parts[1::2] = [part if re.fullmatch(r"\$\{\w+\}|<.*", part) else "$(...)" for part in parts[1::2]]
     return "".join(parts)
 
 
