@@ -17,10 +17,10 @@ from dryserve.cost.constants import Constants
 from dryserve.cost.scales import Scales
 from dryserve.deployment.cost import replica_cost
 from dryserve.deployment.deploy import deploy
+from dryserve.deployment.trust import METRICS
 from dryserve.scenario.load import load_scenario
 from dryserve.simulation import run
 
-METRICS = ("mean_tpot_ms", "mean_ttft_ms", "output_throughput")
 DECODE, LIGHT, HEAVY, HOST, BUSY, LATENCY = KINDS = range(6)  # a heavy step holds more than about one prompt
 SLOWER = 1.2
 TOTALS = [name for name in dir(Batch(0)) if name.startswith(("decode", "prefill"))]

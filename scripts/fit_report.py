@@ -7,11 +7,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
-from fit_cases import METRICS
 from matplotlib.figure import Figure
 from msgspec import structs
 
-from dryserve.deployment.trust import Record, error_bars
+from dryserve.deployment.trust import METRICS, Record, error_bars
 from dryserve.scenario.releases import number
 
 

@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from dryserve.workload.request import Route
 
 UNBOUNDED: Final = 1 << 40
+LONGEST_STEP: Final = 10**15  # keeps a span of such steps within 64 bits
+_MOST_STREAMS: Final = 1024  # beyond the most that run at once, requests only wait and send nothing
 
 
 class Batch:
@@ -62,22 +64,45 @@ class Batch:
         self.prefill_tokens += new
         self.prefill_context += context
         self.prefill_windowed += min(context, self.window + new)
-        self.prefill_pairs += _pairs(context, context) - _pairs(context - new, context)
-        self.prefill_windowed_pairs += _pairs(context, self.window) - _pairs(context - new, self.window)
+        self.prefill_pairs += attended_pairs(context, context) - attended_pairs(context - new, context)
+        self.prefill_windowed_pairs += attended_pairs(context, self.window) - attended_pairs(context - new, self.window)
 
 
-def _pairs(tokens: i64, window: i64) -> i64:
+def attended_pairs(tokens: i64, window: i64) -> i64:
     """Causal attention over the first `tokens`, each seeing at most `window` keys."""
     ramp = min(tokens, window)
     return ramp * (ramp + 1) // 2 + (tokens - ramp) * window
+
+
+class HostRates:
+    """Picoseconds: the scheduler's for a step, then the API server's for a request."""
+
+    def __init__(
+        self,
+        step: i64 = 0,
+        request: i64 = 0,
+        token: i64 = 0,
+        http: i64 = 0,
+        tokenize: i64 = 0,
+        latency: i64 = 0,
+        stream: i64 = 0,
+    ) -> None:
+        self.step = step
+        self.request = request
+        self.token = token
+        self.http = http
+        self.tokenize = tokenize
+        self.latency = latency
+        self.stream = stream
 
 
 @mypyc_attr(allow_interpreted_subclasses=True)
 class Cost:
     """Prices steps in picoseconds. It is a pure function of the batch, so replicas share one."""
 
-    def __init__(self, window: i64 = 0) -> None:
+    def __init__(self, window: i64 = 0, host: HostRates | None = None) -> None:
         self.window = window  # the most keys that a sliding-window or sparse layer reads; 0 without such layers
+        self.host_rates = host or HostRates()
 
     def gpu_time(self, batch: Batch) -> tuple[i64, i64, i64]:
         """(first, slope, steps): this step takes `first`. Pipeline stages each take an equal share of that.
@@ -89,7 +114,8 @@ class Cost:
 
     def host_time(self, batch: Batch) -> i64:
         """How long the scheduler takes to prepare the step. It does not depend on the contexts of decodes."""
-        raise NotImplementedError
+        host = self.host_rates
+        return host.step + host.request * (batch.decodes + batch.prefills) + host.token * batch.prefill_tokens
 
     def lockstep_time(self, batches: list[Batch]) -> i64:
         """A step that data-parallel ranks take together, waiting for the slowest. An idle rank's batch is empty."""
@@ -112,4 +138,5 @@ class Cost:
         The API server is `busy` with one request at a time. The `latency` then passes before the scheduler can read it,
         and stands for the first token's way back too.
         """
-        return 0, 0
+        host = self.host_rates
+        return host.http + host.tokenize * input_tokens, host.latency + host.stream * min(streams, _MOST_STREAMS)

@@ -2,11 +2,9 @@
 
 from math import log2
 
-from dryserve.catalog.hardware import Node
-from dryserve.catalog.model import Model, MoeMlp, NoMlp
-from dryserve.cost.execution import Execution
+from dryserve.catalog.model import MoeMlp, NoMlp
 from dryserve.cost.kernels import Kernels
-from dryserve.cost.scales import Scales
+from dryserve.cost.setup import Setup
 from dryserve.network.collectives.analytic import Collectives
 from dryserve.network.collectives.exchange import Use
 
@@ -14,9 +12,10 @@ _UNSYNCHRONISED = ("hand-off", "dispatch", "combine")  # DeepEP's measured times
 
 
 class Communication:
-    def __init__(self, model: Model, node: Node, execution: Execution, kernels: Kernels, scales: Scales) -> None:
+    def __init__(self, setup: Setup, kernels: Kernels) -> None:
+        model, node, execution = setup.model, setup.node, setup.execution
         self._execution = execution
-        self._scale = scales.collectives
+        self._scale = setup.scales.collectives
         self._wait = kernels.reach.wait_us * 1e-6
         self._fused = kernels.kinds.fused_kernels * kernels.floor if execution.fused_all_reduce else 0
         self._token_bytes = model.hidden * kernels.value_bytes

@@ -4,7 +4,7 @@ from math import sqrt
 from typing import TYPE_CHECKING
 
 from dryserve.catalog.hardware import Gpu
-from dryserve.catalog.model import Matrix, Model, Precision
+from dryserve.catalog.model import Attention, Matrix, Model, Precision
 from dryserve.cost.constants import Constants, EarlyConstants, FormatConstants
 from dryserve.cost.scales import Scales
 from dryserve.network.moe.maxima import expected_maximum
@@ -58,6 +58,10 @@ class Kernels:
 
     def elementwise(self, size: float) -> float:
         return size / (self._bandwidth * self.kinds.elementwise)
+
+    def prefill_flops(self, kind: Attention, tp: int) -> float:
+        """For a query and a key. With narrow heads the softmax sets the pace, as if they were wider."""
+        return max(4 * kind.heads / tp * self.reach.softmax_dim, kind.pair_flops(tp, decoding=False))
 
     def format(self, precision: Precision) -> tuple[FormatConstants, float]:
         """How the GPU multiplies such weights, and the data sheet's FLOPs for those units."""

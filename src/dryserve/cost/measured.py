@@ -2,11 +2,10 @@
 
 from bisect import bisect_right
 
-from dryserve.cost.base import Batch, Cost
+from dryserve.cost.base import LONGEST_STEP, Batch, Cost
 from dryserve.errors import InputError
+from dryserve.units import MS
 
-MS = 10**9
-_LONGEST = 10**15  # keeps a span of such steps within 64 bits
 # Mean contexts at which decodes are looked up, two to a doubling. No context is longer than the last.
 _GRID = sorted({round(2 ** (half / 2)) for half in range(81)})
 
@@ -15,7 +14,7 @@ class MeasuredCost(Cost):
     """A batch of decodes is priced on straight lines between knots of its total context, so that spans stay exact."""
 
     def __init__(self, physical: Cost) -> None:
-        super().__init__(physical.window)
+        super().__init__(physical.window, physical.host_rates)
         self.physical = physical
         self._knots: dict[int, list[int]] = {}
         self._times: dict[tuple[int, int], int] = {}
@@ -48,12 +47,6 @@ class MeasuredCost(Cost):
             return max(first, 1), 0, 1
         return first, slope * decodes, (high - context - 1) // decodes + 1
 
-    def host_time(self, batch: Batch) -> int:
-        return self.physical.host_time(batch)
-
-    def intake_time(self, input_tokens: int, streams: int) -> tuple[int, int]:
-        return self.physical.intake_time(input_tokens, streams)
-
     def _time(self, decodes: int, context: int) -> int:
         if (decodes, context) not in self._times:
             self._times[decodes, context] = _picoseconds(self.decode_ms(decodes, context))
@@ -61,7 +54,7 @@ class MeasuredCost(Cost):
 
 
 def _picoseconds(milliseconds: float) -> int:
-    if not 0 <= milliseconds * MS <= _LONGEST:
+    if not 0 <= milliseconds * MS <= LONGEST_STEP:
         raise InputError(
             f"predictor: it gives a step {milliseconds:,.0f} ms, and the limit is 1,000 s. Check its units."
         )

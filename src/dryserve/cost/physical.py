@@ -5,12 +5,11 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from dryserve.cost.base import UNBOUNDED, Batch, Cost
+from dryserve.cost.base import UNBOUNDED, Batch, Cost, HostRates
 from dryserve.network.collectives.exchange import Use, with_slack
 from dryserve.units import SECOND
 
 _REMEMBERED: Final = 1 << 16
-_MOST_STREAMS: Final = 1024  # beyond the most that run at once, requests only wait and send nothing
 _KNOT_BITS: Final = 4  # eight knots for each doubling
 
 
@@ -60,19 +59,32 @@ class AttentionRates:
         self.prefill_token = prefill_token
 
 
-class HostRates:
-    """Picoseconds: the scheduler's for a step, then the API server's for a request."""
+class Attention:
+    """A step's work on its contexts."""
 
-    def __init__(
-        self, step: i64, request: i64, token: i64, http: i64, tokenize: i64, latency: i64, stream: i64
-    ) -> None:
-        self.step = step
-        self.request = request
-        self.token = token
-        self.http = http
-        self.tokenize = tokenize
-        self.latency = latency
-        self.stream = stream
+    def __init__(self, full: AttentionRates, windowed: AttentionRates) -> None:
+        self._full = full
+        self._windowed = windowed
+
+    def slope(self, batch: Batch) -> i64:
+        """What one more token of context in each decode adds to `time`."""
+        slope = self._full.decode_key * batch.decodes + self._windowed.decode_key * batch.decodes_in_window
+        return slope + self._full.serial_key if batch.decodes else slope
+
+    def time(self, batch: Batch) -> i64:
+        full = self._full
+        windowed = self._windowed
+        time: i64 = 0
+        if batch.decodes:
+            time = full.serial_key * (batch.decode_context // batch.decodes)
+        if batch.prefills == 0:
+            time += full.decode_key * batch.decode_context + windowed.decode_key * batch.decode_windowed
+        else:
+            time += full.mixed_key * batch.decode_context + windowed.mixed_key * batch.decode_windowed
+            time += full.prefill_key * batch.prefill_context + windowed.prefill_key * batch.prefill_windowed
+            time += full.prefill_pair * batch.prefill_pairs + windowed.prefill_pair * batch.prefill_windowed_pairs
+            time += (full.prefill_token + windowed.prefill_token) * batch.prefill_tokens
+        return time
 
 
 class Launches:
@@ -110,7 +122,8 @@ def _padded(sizes: tuple[int, ...]) -> list[int]:
 class PhysicalCost(Cost):
     """`own` is a function of a rank's tokens, `shared` of those of all the `ranks`, and `requests` of its requests.
 
-    `uses` gives the exchanges that they contain, for a rank's tokens and requests.
+    `uses` gives the exchanges that they contain, for a rank's tokens and requests. `rerouted` gives what recorded
+    choices of experts add to `shared` at so many tokens, which may be negative.
     """
 
     def __init__(
@@ -118,36 +131,33 @@ class PhysicalCost(Cost):
         own: Curve,
         shared: Curve,
         requests: Curve,
-        full: AttentionRates,
-        windowed: AttentionRates,
+        attention: Attention,
         launches: Launches,
         uses: Callable[[int, int], list[Use]],
+        rerouted: Callable[[list[Batch], int], int],
         host: HostRates,
         window: i64,
         ranks: i64,
     ) -> None:
-        super().__init__(window)
+        super().__init__(window, host)
         self._own = own
         self._shared = shared
         self._requests = requests
-        self._full = full
-        self._windowed = windowed
+        self._attention = attention
         self._launches = launches
         self._uses = uses
         self._traffic: dict[tuple[int, int], list[Use]] = {}
-        self._host = host
+        self._rerouted = rerouted
         self._ranks = ranks
-        # What recorded choices of experts add to `shared` at so many tokens. It may be negative.
-        self.rerouted: Callable[[list[Batch], int], int] | None = None
 
     def gpu_time(self, batch: Batch) -> tuple[i64, i64, i64]:
         """Any other data-parallel ranks are taken to have batches like this one."""
         tokens, launching, pauses = self._launches.choose(batch.tokens(), batch.prefills > 0)
-        layers = self._own.at(tokens) + self._shared.at(tokens * self._ranks) + self.attention(batch) + pauses
-        if batch.routes is not None and self.rerouted is not None:
-            layers += self.rerouted([batch], tokens * self._ranks)
+        layers = self._own.at(tokens) + self._shared.at(tokens * self._ranks) + self._attention.time(batch) + pauses
+        if batch.routes is not None:
+            layers += self._rerouted([batch], tokens * self._ranks)
         after = self._requests.at(batch.decodes + batch.prefills)
-        slope = self.slope(batch)
+        slope = self._attention.slope(batch)
         if layers >= launching:
             return layers + after, slope, UNBOUNDED
         # The GPU waits for the host, until the contexts have grown enough.
@@ -168,7 +178,7 @@ class PhysicalCost(Cost):
             recorded = recorded or batch.routes is not None
             most = max(most, batch.tokens())
             total += max(1, batch.tokens())  # an idle rank runs a dummy token
-            attention = max(attention, self.attention(batch))
+            attention = max(attention, self._attention.time(batch))
             requests = max(requests, batch.decodes + batch.prefills)
             prefills = prefills or batch.prefills > 0
         if most == 0:
@@ -177,8 +187,8 @@ class PhysicalCost(Cost):
         if self._launches.captures(most, prefills):  # all the ranks then replay the same graph
             total = tokens * self._ranks
         layers = self._own.at(tokens) + self._shared.at(total) + attention + pauses
-        if recorded and self.rerouted is not None:
-            layers += self.rerouted(batches, total)
+        if recorded:
+            layers += self._rerouted(batches, total)
         return layers, launching, self._requests.at(requests)
 
     def traffic(self, batches: list[Batch]) -> list[Use]:
@@ -199,31 +209,3 @@ class PhysicalCost(Cost):
             self._traffic[shape] = self._uses(shape[0], shape[1])
         slack = launching - self._together(batches)[0] if launching else 0
         return with_slack(self._traffic[shape], int(slack) / SECOND) if slack > 0 else self._traffic[shape]
-
-    def host_time(self, batch: Batch) -> i64:
-        host = self._host
-        return host.step + host.request * (batch.decodes + batch.prefills) + host.token * batch.prefill_tokens
-
-    def intake_time(self, input_tokens: i64, streams: i64) -> tuple[i64, i64]:
-        host = self._host
-        return host.http + host.tokenize * input_tokens, host.latency + host.stream * min(streams, _MOST_STREAMS)
-
-    def slope(self, batch: Batch) -> i64:
-        """What one more token of context in each decode adds to `attention`."""
-        slope = self._full.decode_key * batch.decodes + self._windowed.decode_key * batch.decodes_in_window
-        return slope + self._full.serial_key if batch.decodes else slope
-
-    def attention(self, batch: Batch) -> i64:
-        full = self._full
-        windowed = self._windowed
-        time: i64 = 0
-        if batch.decodes:
-            time = full.serial_key * (batch.decode_context // batch.decodes)
-        if batch.prefills == 0:
-            time += full.decode_key * batch.decode_context + windowed.decode_key * batch.decode_windowed
-        else:
-            time += full.mixed_key * batch.decode_context + windowed.mixed_key * batch.decode_windowed
-            time += full.prefill_key * batch.prefill_context + windowed.prefill_key * batch.prefill_windowed
-            time += full.prefill_pair * batch.prefill_pairs + windowed.prefill_pair * batch.prefill_windowed_pairs
-            time += (full.prefill_token + windowed.prefill_token) * batch.prefill_tokens
-        return time

@@ -5,8 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from dryserve.cost.base import Batch, Cost
-from dryserve.cost.measured import MS, MeasuredCost
+from dryserve.cost.measured import MeasuredCost
 from dryserve.cost.steps import Shape, shape_of
+from dryserve.units import MS
 
 _NEIGHBOURS = 4
 _CELL = 0.1  # rows whose totals are within about a tenth of each other count as one neighbour

@@ -4,85 +4,20 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from dryserve.catalog.hardware import Gpu, Node
-from dryserve.catalog.model import GroupedAttention, LatentAttention, LayerGroup, Matrix, Model, MoeMlp, StateMixer
-from dryserve.cost.base import Batch, Cost
+from dryserve.catalog.model import LatentAttention, LayerGroup, Matrix, MoeMlp, StateMixer
+from dryserve.cost.attention import attention_rates, kv_heads
+from dryserve.cost.base import Batch, HostRates
 from dryserve.cost.communication import Communication
-from dryserve.cost.constants import Constants
-from dryserve.cost.execution import Execution
 from dryserve.cost.kernels import Kernels
-from dryserve.cost.physical import AttentionRates, Curve, HostRates, Launches, PhysicalCost
-from dryserve.cost.scales import Scales
+from dryserve.cost.physical import Attention, Curve, Launches
+from dryserve.cost.setup import Setup
 from dryserve.units import SECOND, US
 
 if TYPE_CHECKING:
     from dryserve.cost.routes import Routing
-    from dryserve.network.devices.gpu import GpuBox
-    from dryserve.network.moe.experts import Placement
 
 _SCAN_KERNELS = 6  # the convolution, the gates, the scan and the gated norm, with the copies between them
 _INDEXER_KERNELS = 8  # its norm, RoPE, quantising and cache write, the scores and the top-k
-_L2_SPEED = 2  # against memory; neighbouring queries of sparse attention pick many of the same keys
-_SCORE_BYTES = 8  # an indexer's 32-bit score is written, then read
-
-
-def physical_cost(
-    model: Model,
-    gpu: Gpu,
-    node: Node,
-    execution: Execution,
-    constants: Constants,
-    scales: Scales,
-    placement: "Placement | None",
-    box: "GpuBox | None" = None,
-) -> Cost:
-    """With a `box`, tasks that overlap share it."""
-
-    def build(scales: Scales) -> tuple[Roofline, PhysicalCost]:
-        roofline = Roofline(model, gpu, node, execution, constants, scales, placement)
-        return roofline, _looked_up(roofline, model, execution, constants, scales)
-
-    roofline, physical = build(scales)
-    wide = None
-    if placement is not None and execution.moe.all_to_all:
-        from dryserve.cost.wide import WideCost
-
-        wide = WideCost(physical, roofline, model, node, execution, placement, scales)
-    if box is None:
-        return wide or physical
-    from dryserve.cost.graph.cost import GraphCost
-
-    return GraphCost(model, execution, box, build, scales, wide)
-
-
-def _looked_up(
-    roofline: "Roofline", model: Model, execution: Execution, constants: Constants, scales: Scales
-) -> PhysicalCost:
-    engine = constants.engines[execution.engine]
-    step, intake = scales.host * US, scales.intake * US
-    host = HostRates(
-        round(engine.step_us * step),
-        round(engine.request_us * step),
-        round(engine.token_us * step),
-        round(engine.http_us * intake / execution.api_servers),
-        round(engine.tokenize_us * intake / execution.api_servers),
-        round(engine.latency_us * intake),
-        round(engine.stream_us * intake / execution.stream_interval),
-    )
-    physical = PhysicalCost(
-        curve(roofline.own_layers),
-        curve(roofline.shared_layers),
-        curve(roofline.requests),
-        roofline.attention(windowed=False),
-        roofline.attention(windowed=True),
-        roofline.launches(),
-        roofline.communication.uses,
-        host,
-        model.window,
-        execution.dp,
-    )
-    physical.rerouted = roofline.rerouted
-    return physical
 
 
 def curve(seconds: Callable[[int], float]) -> Curve:
@@ -92,26 +27,16 @@ def curve(seconds: Callable[[int], float]) -> Curve:
 class Roofline:
     """Times are in seconds, for all the layers. Prefills and decodes share one pass over the weights."""
 
-    def __init__(
-        self,
-        model: Model,
-        gpu: Gpu,
-        node: Node,
-        execution: Execution,
-        constants: Constants,
-        scales: Scales,
-        placement: "Placement | None",
-    ) -> None:
-        self._model = model
-        self._execution = execution
-        self._scales = scales
-        self._placement = placement
-        self._engine = constants.engines[execution.engine]
-        self.kernels = kernels = Kernels(gpu, model, constants, scales, execution.early)
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._model = model = setup.model
+        self._execution = execution = setup.execution
+        self.kernels = kernels = Kernels(setup.gpu, model, setup.constants, setup.scales, execution.early)
+        self.attention = Attention(attention_rates(setup, kernels, False), attention_rates(setup, kernels, True))
         self._tp = execution.attention_tp
         self._all = execution.attention_tp * execution.dp
         self._shares_mlps = execution.mlp_tp > execution.attention_tp
-        self.communication = Communication(model, node, execution, kernels, scales)
+        self.communication = Communication(setup, kernels)
         self._mixers = [(group, group.attention.matrices(model.hidden, self._tp)) for group in model.groups]
         self._mlps = [(group, self._mlp_matrices(group)) for group in model.groups]
         self._picked_mlps = {
@@ -123,7 +48,7 @@ class Roofline:
     def routing(self) -> "Routing":
         from dryserve.cost.routes import Routing
 
-        return Routing(self._model, self._execution, self.kernels, self._placement)
+        return Routing(self.setup, self.kernels)
 
     @cached_property
     def _expected_experts(self) -> Curve:
@@ -184,11 +109,11 @@ class Roofline:
 
     def requests(self, count: int) -> float:
         """What grows with the step's requests. Only each one's last token gets logits."""
-        kernels = self.kernels
+        kernels, engine = self.kernels, self.setup.engine
         total = self.logits(count) + count * 2 * self.state_pass()
-        heads = sum(group.count * self._kv_heads(group) for group in self._model.groups)
+        heads = sum(group.count * kv_heads(group, self._tp) for group in self._model.groups)
         total += count * heads * kernels.kinds.head_ns * 1e-3 * kernels.microsecond
-        return total + (self._engine.gap_us + count * self._engine.gap_request_us) * 1e-6 * self._scales.host
+        return total + (engine.gap_us + count * engine.gap_request_us) * 1e-6 * self.setup.scales.host
 
     def logits(self, count: int) -> float:
         """The output head and sampling."""
@@ -202,49 +127,23 @@ class Roofline:
 
     def state_pass(self) -> float:
         """To read or to write one request's states."""
-        return self._model.state_bytes(self._tp) / self.kernels.kv_bandwidth * self._scales.decode_attention
+        return self._model.state_bytes(self._tp) / self.kernels.kv_bandwidth * self.setup.scales.decode_attention
 
-    def attention(self, windowed: bool, tokens: int = 1) -> AttentionRates:
-        """`tokens` are those of a decode, which read its keys together."""
-        decode_key = serial_key = mixed_key = prefill_key = prefill_pair = prefill_token = 0.0
-        kernels = self.kernels
-        for group in self._model.groups:
-            kind = group.attention
-            if (index := group.indexer) and not windowed:
-                # It multiplies in 8 bits.
-                pair = index.pair_flops() / (2 * kernels.attention_flops) + kernels.elementwise(_SCORE_BYTES)
-                scoring = group.count * kernels.overlap(index.key_bytes() / kernels.kv_bandwidth, pair * tokens)
-                decode_key += scoring
-                mixed_key += scoring
-                prefill_pair += group.count * pair
-            if bool(kind.window) != windowed or not kind.cached_values(self._tp):
-                continue
-            read = kind.cached_values(self._tp) * self._model.kv_dtype.bits / 8 / kernels.kv_bandwidth
-            reads = read * (1 + (tokens - 1) / _L2_SPEED) if group.indexer else read
-            decode_key += group.count * self._decode_key(group, reads, tokens)
-            mixed_key += group.count * self._decode_key(group, reads, tokens, mixed=True)
-            unsplit = kernels.age.latent_serial if isinstance(kind, LatentAttention) else 1
-            serial_key += group.count * kernels.kinds.serial_ns * 1e-9 * unsplit
-            prefill_key += group.count * (read + kind.context_flops(self._tp) / kernels.attention_flops)
-            # Each query of sparse attention has keys of its own, so a prefill is a batch of decodes.
-            pair = self._decode_key(group, read / _L2_SPEED) if group.indexer else self._prefill_pair(group)
-            prefill_pair += group.count * pair
-            if not group.indexer:
-                prefill_token += group.count * pair * kernels.reach.ramp_keys
-        if not windowed:
-            prefill_token += self._scans()
-        decode, prefill = self._scales.decode_attention * SECOND, self._scales.prefill_attention * SECOND
-        return AttentionRates(
-            round(decode_key * decode),
-            round(serial_key * decode),
-            round(mixed_key * decode),
-            round(prefill_key * prefill),
-            round(prefill_pair * prefill),
-            round(prefill_token * prefill),
+    def host_rates(self) -> HostRates:
+        engine, execution, scales = self.setup.engine, self._execution, self.setup.scales
+        step, intake = scales.host * US, scales.intake * US
+        return HostRates(
+            round(engine.step_us * step),
+            round(engine.request_us * step),
+            round(engine.token_us * step),
+            round(engine.http_us * intake / execution.api_servers),
+            round(engine.tokenize_us * intake / execution.api_servers),
+            round(engine.latency_us * intake),
+            round(engine.stream_us * intake / execution.stream_interval),
         )
 
     def launches(self) -> Launches:
-        kernels, engine, graphs = self.kernels, self._engine, self._execution.graphs
+        kernels, engine, graphs = self.kernels, self.setup.engine, self._execution.graphs
         count = pieces = 0.0
         for (group, mixer), (_, mlp) in zip(self._mixers, self._mlps, strict=True):
             products = sum(kernels.format(group.precisions[matrix.role])[0].kernels for matrix in mixer + mlp)
@@ -256,7 +155,7 @@ class Roofline:
                 scan = _SCAN_KERNELS * engine.launch_us if isinstance(group.attention, StateMixer) else 0
                 pieces += group.count * (engine.piece_launch_us + scan)
         breaks = 0 if graphs.whole else sum(group.count for group, mixer in self._mixers if mixer)
-        microsecond = US * self._scales.launch
+        microsecond = US * self.setup.scales.launch
         return Launches(
             graphs.decode,
             graphs.piecewise,
@@ -294,38 +193,4 @@ class Roofline:
         ep = min(self._execution.ep, self._all)
         matrices = group.mlp.matrices(self._model.hidden, self._all // ep)
         up, down = (matrix for matrix in matrices if matrix.role == "experts")
-        return self.kernels.experts(up, down, group.precisions["experts"], tokens, ep, self._placement)
-
-    def _kv_heads(self, group: LayerGroup) -> int:
-        kind = group.attention
-        if isinstance(kind, GroupedAttention):
-            return max(1, kind.kv_heads // self._tp)
-        return int(isinstance(kind, LatentAttention))
-
-    def _decode_key(self, group: LayerGroup, read: float, tokens: int = 1, mixed: bool = False) -> float:
-        kernels, kind = self.kernels, group.attention
-        queries = kind.heads / self._tp / self._kv_heads(group)
-        rows = max(queries * tokens, kernels.reach.query_rows)
-        if mixed and isinstance(kind, GroupedAttention):
-            rows = max(rows, kernels.reach.mixed_rows)
-            if self._model.kv_dtype.bits == 16:  # an 8-bit cache needs another library, which keeps decodes apart
-                rows = max(rows, queries * kernels.reach.mixed_head_rows)
-        arithmetic = rows / queries * kind.pair_flops(self._tp, decoding=True) / kernels.attention_flops
-        if isinstance(kind, LatentAttention):
-            return kernels.overlap(read, arithmetic / kernels.kinds.latent_attention)
-        return kernels.overlap(read, arithmetic)
-
-    def _prefill_pair(self, group: LayerGroup) -> float:
-        softmax = 4 * group.attention.heads / self._tp * self.kernels.reach.softmax_dim
-        return max(softmax, group.attention.pair_flops(self._tp, decoding=False)) / self.kernels.attention_flops
-
-    def _scans(self) -> float:
-        """For one prompt token. The convolution, the scan and the gated norm each read and write its channels."""
-        kernels = self.kernels
-        total = 0.0
-        for group in self._model.groups:
-            if isinstance(kind := group.attention, StateMixer):
-                arithmetic = kind.token_flops(self._tp, decoding=False) / (kernels.attention_flops * kernels.kinds.scan)
-                traffic = kernels.elementwise(6 * kind.conv_channels(self._tp) * kernels.value_bytes)
-                total += group.count * (arithmetic + traffic)
-        return total
+        return self.kernels.experts(up, down, group.precisions["experts"], tokens, ep, self.setup.placement)

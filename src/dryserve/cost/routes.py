@@ -6,11 +6,11 @@ from operator import is_
 
 import numpy as np
 
-from dryserve.catalog.model import Model, MoeMlp
+from dryserve.catalog.model import MoeMlp
 from dryserve.cost.base import Batch
-from dryserve.cost.execution import Execution
 from dryserve.cost.kernels import Kernels
-from dryserve.network.moe.experts import Indices, Placement
+from dryserve.cost.setup import Setup
+from dryserve.network.moe.experts import Indices
 from dryserve.network.moe.routes import Owners, Routed
 from dryserve.units import SECOND
 from dryserve.workload.request import Route
@@ -19,11 +19,11 @@ _REMEMBERED = 1 << 16
 
 
 class Routing:
-    def __init__(self, model: Model, execution: Execution, kernels: Kernels, placement: Placement | None) -> None:
-        self._model = model
-        self._execution = execution
+    def __init__(self, setup: Setup, kernels: Kernels) -> None:
+        self._model = model = setup.model
+        self._execution = execution = setup.execution
         self._kernels = kernels
-        self._placement = placement
+        self._placement = setup.placement
         self._gpus = execution.attention_tp * execution.dp
         self._ranks = min(execution.ep, self._gpus)
         self._groups = np.array([at for at in model.order if isinstance(model.groups[at].mlp, MoeMlp)])

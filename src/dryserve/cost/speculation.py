@@ -108,7 +108,7 @@ class SpeculativeCost(Cost):
     def __init__(
         self, target: Cost, verifying: Verifying, drafting: Drafting | None, lookup: i64, host_draft: i64
     ) -> None:
-        super().__init__(target.window)
+        super().__init__(target.window, target.host_rates)
         self.target = target
         self._verifying = verifying
         self._drafting = drafting
@@ -136,6 +136,3 @@ class SpeculativeCost(Cost):
     def host_time(self, batch: Batch) -> i64:
         added = self._lookup * (batch.decodes + batch.prefills) + self._host_draft * batch.drafts
         return self.target.host_time(batch) + added
-
-    def intake_time(self, input_tokens: i64, streams: i64) -> tuple[i64, i64]:
-        return self.target.intake_time(input_tokens, streams)

@@ -3,13 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from dryserve.catalog.hardware import Node
-from dryserve.catalog.model import Model, MoeMlp
+from dryserve.catalog.model import MoeMlp
 from dryserve.cost.base import UNBOUNDED, Batch, Cost
-from dryserve.cost.execution import Execution
-from dryserve.cost.physical import PhysicalCost
 from dryserve.cost.roofline import Roofline, curve
-from dryserve.cost.scales import Scales
 from dryserve.network.collectives.exchange import Exchange, Use, with_slack
 from dryserve.network.moe.deepep import DeepEp
 from dryserve.network.moe.experts import Placement
@@ -49,21 +45,14 @@ class _Step(NamedTuple):
 class WideCost(Cost):
     """Only real tokens are routed: padding and idle ranks send nothing."""
 
-    def __init__(
-        self,
-        physical: PhysicalCost,
-        roofline: Roofline,
-        model: Model,
-        node: Node,
-        execution: Execution,
-        placement: Placement,
-        scales: Scales,
-    ) -> None:
-        super().__init__(model.window)
-        self._physical = physical
+    def __init__(self, roofline: Roofline, placement: Placement) -> None:
+        setup = roofline.setup
+        model = setup.model
+        super().__init__(model.window, roofline.host_rates())
         self._roofline = roofline
-        self._execution = execution
-        self._scale = scales.collectives
+        self._attention = roofline.attention
+        self._execution = setup.execution
+        self._scale = setup.scales.collectives
         self._launches = roofline.launches()
         self._communication = roofline.communication
         self._hooks = _HOOKS * roofline.kernels.floor
@@ -77,7 +66,7 @@ class WideCost(Cost):
         group, mlp = routed[0]
         fp8 = group.precisions["experts"].bits < 16 and group.precisions["experts"].math != "bf16"
         self._modes = [
-            DeepEp(node, placement, low_latency, mlp.latent or model.hidden, fp8, execution.link_us)
+            DeepEp(setup.node, placement, low_latency, mlp.latent or model.hidden, fp8, setup.execution.link_us)
             for low_latency in (False, True)
         ]
         self._latencies = [mode.latency + mode.flight for mode in self._modes]
@@ -88,7 +77,7 @@ class WideCost(Cost):
     def gpu_time(self, batch: Batch) -> tuple[int, int, int]:
         """Any other data-parallel ranks are taken to have batches like this one."""
         step = self._step([batch])
-        return (step.time, self._physical.slope(batch), UNBOUNDED) if step.affine else (step.time, 0, 1)
+        return (step.time, self._attention.slope(batch), UNBOUNDED) if step.affine else (step.time, 0, 1)
 
     def lockstep_time(self, batches: list[Batch]) -> int:
         return self._step(batches).time
@@ -96,12 +85,6 @@ class WideCost(Cost):
     def traffic(self, batches: list[Batch]) -> list[Use]:
         step = self._step(batches)
         return with_slack(step.layers, step.slack / SECOND) + step.logits
-
-    def host_time(self, batch: Batch) -> int:
-        return self._physical.host_time(batch)
-
-    def intake_time(self, input_tokens: int, streams: int) -> tuple[int, int]:
-        return self._physical.intake_time(input_tokens, streams)
 
     def shape(self, batches: list[Batch]) -> Shape:
         """At least one of them has work."""
@@ -143,7 +126,7 @@ class WideCost(Cost):
         shape = self.shape(batches)
         busy, parts, launching = shape.busy, shape.parts, shape.launching
         compute = parts * (self._own.at(shape.own) + self._shared.at(shape.gathered)) + shape.experts
-        compute += max(map(self._physical.attention, busy))
+        compute += max(map(self._attention.time, busy))
         # While one half's dispatch or combine is in flight, the other half runs its attention or its experts.
         cover = compute / SECOND / self._layers / 4 / self._scale if parts > 1 and self._scale else 0
         uses = [*shape.collectives, *(Use(one, shape.times, 1, cover) for one in shape.exchanges)]

@@ -9,14 +9,14 @@ from msgspec import structs
 from dryserve.catalog.hardware import Node
 from dryserve.catalog.model import Model, MoeMlp
 from dryserve.cost.base import Cost
+from dryserve.cost.build import physical_cost
 from dryserve.cost.constants import Constants, default_constants
 from dryserve.cost.execution import Execution, Graphs
 from dryserve.cost.experts import Experts
-from dryserve.cost.roofline import physical_cost
 from dryserve.cost.scales import Scales
+from dryserve.cost.setup import Setup
 from dryserve.deployment.experts import expert_groups
 from dryserve.deployment.replica import Replica, setting, whole
-from dryserve.deployment.sglang import PREFILL_GRAPH_STEPS, largest_decode_graph
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
@@ -50,6 +50,34 @@ def replica_cost(
         constants = structs.replace(constants, kernels=structs.replace(constants.kernels, expert_skew=experts.skew))
         if not replica.model.has_experts:
             replica.note(f"{replica.model.name} has no experts, so the key experts changes nothing.")
+    execution = _execution(replica, node, settings, constants, link_us)
+    place = partial(_placement, replica, node, constants.kernels.expert_skew)
+    setup = Setup(replica.model, replica.gpu, node, execution, constants, scales, place(replica.model))
+    box = None
+    if fabric and fabric.gpu:
+        from dryserve.network.devices.gpu import gpu_box
+
+        box = gpu_box(replica.gpu, node, fabric)
+    if speculation := replica.features.speculation:
+        from dryserve.deployment.speculation_cost import speculative_cost
+
+        return speculative_cost(replica, speculation, setup, place, box)
+    return physical_cost(setup, box)
+
+
+def check_communication_sms(fabric: Fabric, pools: list[Replica]) -> None:
+    """The pools share the key, and often only the one that prefills runs in normal mode."""
+    modes = {replica.layout.moe.all_to_all for replica in pools if replica.model.has_experts}
+    if fabric.gpu and fabric.gpu.communication_sms and modes.isdisjoint(("normal", "auto")):
+        raise InputError(
+            "network.gpu.communication_sms has no effect without DeepEP's normal mode, whose SMs it sets. "
+            "Remove it, or use that mode in the launch command."
+        )
+
+
+def _execution(
+    replica: Replica, node: Node, settings: VllmSettings | SglangSettings, constants: Constants, link_us: float
+) -> Execution:
     command, layout = replica.command, replica.layout
     dp = layout.tp * layout.expert_split // layout.attention_tp
     if isinstance(settings, VllmSettings):
@@ -59,7 +87,7 @@ def replica_cost(
     else:
         graphs, fused = _sglang_graphs(replica, settings), _sglang_fuses(replica)
         servers = whole(command, "tokenizer_worker_num", 1)
-    execution = Execution(
+    return Execution(
         engine=command.engine,
         early=number(command.version) < number(constants.engines[command.engine].tuned_since),
         attention_tp=layout.attention_tp,
@@ -75,31 +103,9 @@ def replica_cost(
         stream_interval=settings.stream_interval,
         api_servers=servers,
     )
-    place = partial(_placement, replica, node, constants.kernels.expert_skew)
-    box = None
-    if fabric and fabric.gpu:
-        from dryserve.network.devices.gpu import gpu_box
-
-        box = gpu_box(replica.gpu, node, fabric)
-    if speculation := replica.features.speculation:
-        from dryserve.deployment.speculation_cost import speculative_cost
-
-        return speculative_cost(replica, speculation, node, execution, constants, scales, place, box)
-    return physical_cost(replica.model, replica.gpu, node, execution, constants, scales, place(replica.model), box)
-
-
-def check_communication_sms(fabric: Fabric, pools: list[Replica]) -> None:
-    """The pools share the key, and often only the one that prefills runs in normal mode."""
-    modes = {replica.layout.moe.all_to_all for replica in pools if replica.model.has_experts}
-    if fabric.gpu and fabric.gpu.communication_sms and modes.isdisjoint(("normal", "auto")):
-        raise InputError(
-            "network.gpu.communication_sms has no effect without DeepEP's normal mode, whose SMs it sets. "
-            "Remove it, or use that mode in the launch command."
-        )
 
 
 def _placement(replica: Replica, node: Node, skew: float, model: Model) -> "Placement | None":
-    """None where a formula for the busiest rank will do."""
     moe = replica.layout.moe
     mlp = next((group.mlp for group in model.groups if isinstance(group.mlp, MoeMlp)), None)
     if mlp is None or not (moe.all_to_all or moe.balanced or moe.redundant):
@@ -135,6 +141,8 @@ def _vllm_graphs(replica: Replica, settings: VllmSettings) -> Graphs:
 
 
 def _sglang_graphs(replica: Replica, settings: SglangSettings) -> Graphs:
+    from dryserve.deployment.sglang import PREFILL_GRAPH_STEPS, largest_decode_graph
+
     command, gpu = replica.command, replica.gpu
     flags = command.flags
     if flags.get("disable_cuda_graph"):

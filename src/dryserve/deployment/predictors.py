@@ -22,6 +22,7 @@ _SYSTEMS = {
     "b200": "b200_sxm",
     "b300": "b300_sxm",
     "gb200": "gb200",
+    "gb300": "gb300",
     "l40s": "l40s",
     "rtx-pro-6000": "rtx_pro_6000_server",
 }

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from dryserve.catalog.hardware import Node
 from dryserve.catalog.model import Matrix, Model
+from dryserve.cost.attention import attention_rates
 from dryserve.cost.base import Cost
-from dryserve.cost.constants import Constants
+from dryserve.cost.build import physical_cost
 from dryserve.cost.drafter import Drafter
-from dryserve.cost.execution import Execution, Graphs, MoeSettings
+from dryserve.cost.execution import Graphs, MoeSettings
 from dryserve.cost.physical import AttentionRates
-from dryserve.cost.roofline import Roofline, curve, physical_cost
-from dryserve.cost.scales import Scales
+from dryserve.cost.roofline import Roofline, curve
+from dryserve.cost.setup import Setup
 from dryserve.cost.speculation import Drafting, SpeculativeCost, Verifying
 from dryserve.deployment.replica import Replica
 from dryserve.engines.features.settings import Speculation
-from dryserve.units import SECOND, US
+from dryserve.units import SECOND
 
 if TYPE_CHECKING:
     from dryserve.network.devices.gpu import GpuBox
@@ -27,18 +27,13 @@ if TYPE_CHECKING:
 def speculative_cost(
     replica: Replica,
     speculation: Speculation,
-    node: Node,
-    execution: Execution,
-    constants: Constants,
-    scales: Scales,
+    setup: Setup,
     place: Callable[[Model], "Placement | None"],
-    box: "GpuBox | None" = None,
+    box: "GpuBox | None",
 ) -> Cost:
-    """`execution` has the graphs of steps in which each request has one token."""
-    model, gpu, engine = replica.model, replica.gpu, constants.engines[execution.engine]
-    verifies = structs.replace(execution, graphs=_widened(execution, speculation.verified))
-    described = model, gpu, node, verifies, constants, scales, place(model)
-    roofline = Roofline(*described)
+    """`setup` has the graphs of steps in which each request has one token."""
+    verifies = _widened(setup, speculation.verified)
+    roofline = Roofline(verifies)
     verifying = Verifying(
         speculation.verified - 1,
         curve(roofline.logits),
@@ -48,43 +43,43 @@ def speculative_cost(
     )
     drafting = None
     if drafter := replica.drafter:
-        # Its passes follow the model's on the GPU, with no results to copy between them.
-        gapless = {execution.engine: structs.replace(engine, gap_us=0, gap_request_us=0)}
-        constants = structs.replace(constants, engines=gapless)
-        own = _of_drafter(execution, drafter)
+        own = _of_drafter(setup, drafter, place(drafter.model))
         first, further = (
-            physical_cost(drafter.model, gpu, node, widened, constants, scales, place(drafter.model), box)
-            for widened in (
-                structs.replace(own, graphs=_widened(own, tokens))
-                for tokens in (speculation.verified, speculation.topk)
-            )
+            physical_cost(_widened(own, tokens), box) for tokens in (speculation.verified, speculation.topk)
         )
-        fusing = Matrix("out", drafter.fused_states * model.hidden, drafter.model.hidden)
-        fused = curve(lambda tokens: roofline.kernels.matmul(fusing, model.dtype, tokens) if fusing.inputs else 0)
-        drafting = Drafting(first, further, fused, speculation.depth - 1, speculation.topk, execution.engine == "vllm")
-    host = scales.host * US
-    lookup = 0 if drafter else round(engine.request_us * host)
-    return SpeculativeCost(physical_cost(*described, box), verifying, drafting, lookup, round(engine.token_us * host))
+        fusing = Matrix("out", drafter.fused_states * setup.model.hidden, drafter.model.hidden)
+        fused = curve(lambda tokens: roofline.kernels.matmul(fusing, setup.model.dtype, tokens) if fusing.inputs else 0)
+        after_prefills = setup.execution.engine == "vllm"
+        drafting = Drafting(first, further, fused, speculation.depth - 1, speculation.topk, after_prefills)
+    target = physical_cost(verifies, box)
+    host = target.host_rates
+    return SpeculativeCost(target, verifying, drafting, 0 if drafter else host.request, host.token)
 
 
 def _added(roofline: Roofline, tokens: int, windowed: bool) -> AttentionRates:
-    one, more = roofline.attention(windowed), roofline.attention(windowed, tokens)
+    one, more = (attention_rates(roofline.setup, roofline.kernels, windowed, count) for count in (1, tokens))
     return AttentionRates(more.decode_key - one.decode_key, 0, more.mixed_key - one.mixed_key, 0, 0, 0)
 
 
-def _widened(execution: Execution, tokens: int) -> Graphs:
+def _widened(setup: Setup, tokens: int) -> Setup:
     """For steps with so many tokens of each request. SGLang's sizes count requests, and vLLM's tokens."""
-    graphs = execution.graphs
+    execution = setup.execution
+    sizes = execution.graphs.decode
     if execution.engine == "sglang":
-        return structs.replace(graphs, decode=tuple(size * tokens for size in graphs.decode))
-    rounded = {-(-size // tokens) * tokens for size in graphs.decode}
-    return structs.replace(graphs, decode=tuple(sorted(size for size in rounded if size <= graphs.decode[-1])))
+        widened = {size * tokens for size in sizes}
+    else:
+        widened = {rounded for size in sizes if (rounded := -(-size // tokens) * tokens) <= sizes[-1]}
+    graphs = structs.replace(execution.graphs, decode=tuple(sorted(widened)))
+    return structs.replace(setup, execution=structs.replace(execution, graphs=graphs))
 
 
-def _of_drafter(execution: Execution, drafter: Drafter) -> Execution:
-    execution = structs.replace(execution, pp=1, graphs=Graphs() if drafter.eager else execution.graphs)
+def _of_drafter(setup: Setup, drafter: Drafter, placement: "Placement | None") -> Setup:
+    execution = structs.replace(setup.execution, pp=1, graphs=Graphs() if drafter.eager else setup.execution.graphs)
     if drafter.unsplit:
-        return structs.replace(execution, attention_tp=1, mlp_tp=1, dp=1, ep=1, moe=MoeSettings())
-    if drafter.model.has_experts:
-        return execution
-    return structs.replace(execution, mlp_tp=execution.attention_tp, ep=1, moe=MoeSettings())
+        execution = structs.replace(execution, attention_tp=1, mlp_tp=1, dp=1, ep=1, moe=MoeSettings())
+    elif not drafter.model.has_experts:
+        execution = structs.replace(execution, mlp_tp=execution.attention_tp, ep=1, moe=MoeSettings())
+    # Its passes follow the model's on the GPU, with no results to copy between them.
+    gapless = {execution.engine: structs.replace(setup.engine, gap_us=0, gap_request_us=0)}
+    constants = structs.replace(setup.constants, engines=gapless)
+    return structs.replace(setup, model=drafter.model, execution=execution, constants=constants, placement=placement)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dryserve.catalog.model import LayerGroup, Matrix, Model, MoeMlp, StateMixer
 from dryserve.catalog.precision import BF16
+from dryserve.cost.base import attended_pairs
 from dryserve.cost.kernels import Kernels
 from dryserve.network.devices.gpu import GpuBox
 from dryserve.training.job import Job
@@ -45,12 +46,6 @@ class _Product(NamedTuple):
     forward: Work
     input_gradient: Work
     weight_gradient: Work
-
-
-def attended_pairs(length: int, window: int) -> float:
-    """In one causal sequence."""
-    keys = min(length, window or length)
-    return keys * (keys + 1) / 2 + (length - keys) * keys
 
 
 class Layers:
@@ -109,9 +104,8 @@ class Layers:
         if isinstance(kind, StateMixer):
             flops = job.tokens * kind.token_flops(job.tp, decoding=False) / kernels.kinds.scan
         else:
-            pairs = attended_pairs(job.sequence_length, kind.window) * job.micro_batch / job.cp
-            pair = max(kind.pair_flops(job.tp, decoding=False), 4 * kind.heads / job.tp * kernels.reach.softmax_dim)
-            flops = (pairs + job.tokens * kernels.reach.ramp_keys) * pair
+            pairs = attended_pairs(job.sequence_length, kind.window or job.sequence_length) * job.micro_batch / job.cp
+            flops = (pairs + job.tokens * kernels.reach.ramp_keys) * kernels.prefill_flops(kind, job.tp)
         seconds = kernels.reach.attention_us * kernels.microsecond + flops / kernels.attention_flops
         keys = job.tokens * job.cp * kind.cached_values(job.tp) * VALUE_BYTES
         gather = traffic.run(traffic.cp, "all_gather", keys)

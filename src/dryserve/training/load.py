@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import msgspec
 from msgspec import inspect as types
 
 from dryserve.catalog.architecture import describe_model
@@ -13,7 +12,7 @@ from dryserve.catalog.model import GroupedAttention, Model, MoeMlp, StateMixer
 from dryserve.catalog.sources import find_config
 from dryserve.errors import InputError
 from dryserve.network.keys.gpu import GpuParts
-from dryserve.scenario.conform import KeyProblem, conform, reworded
+from dryserve.scenario.conform import KeyProblem, conform, converted
 from dryserve.scenario.draft import Draft, make_absolute
 from dryserve.scenario.fabric import serving_fabric
 from dryserve.training.job import Job
@@ -52,10 +51,8 @@ def _job(draft: Draft) -> Job:
     if isinstance(data.get("network"), dict):
         make_absolute(draft, data["network"], ("network", "topology_file"))
         data["network"] = serving_fabric(data["network"])
-    try:
-        return msgspec.convert(data, Job)
-    except msgspec.ValidationError as error:
-        raise reworded(str(error)) from None
+    job: Job = converted(data, Job)
+    return job
 
 
 def _model(name: str, folder: str) -> Model:

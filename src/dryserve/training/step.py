@@ -9,20 +9,20 @@ from msgspec import structs
 from dryserve.catalog.hardware import Gpu, find_gpu
 from dryserve.catalog.model import Model
 from dryserve.catalog.precision import BF16
+from dryserve.cost.base import attended_pairs
 from dryserve.cost.constants import default_constants
 from dryserve.cost.kernels import Kernels
 from dryserve.cost.scales import Scales
 from dryserve.deployment.node import wired
 from dryserve.network.devices.gpu import gpu_box
 from dryserve.training.job import Job
-from dryserve.training.layers import KINDS, VALUE_BYTES, Layers, Pass, attended_pairs
+from dryserve.training.layers import KINDS, VALUE_BYTES, Layers, Pass
 from dryserve.training.load import JobSource, load_job
 from dryserve.training.memory import OPTIMIZER_BYTES, stage_memory, updated
 from dryserve.training.pipeline import finishes, most_held, turns
 from dryserve.training.replicas import Chunk, Replicas
 from dryserve.training.traffic import Traffic
-
-_GIB = 1 << 30
+from dryserve.units import GIB
 
 
 def train(job: JobSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -35,7 +35,8 @@ def sequence_flops(model: Model, length: int) -> float:
     total = 2.0 * length * model.hidden * model.vocab
     for group in model.groups:
         weights = sum(matrix.active * matrix.inputs * matrix.outputs for matrix in group.matrices(model.hidden, 1))
-        attention = attended_pairs(length, group.attention.window) * group.attention.pair_flops(1, decoding=False)
+        kind = group.attention
+        attention = int(attended_pairs(length, kind.window or length)) * kind.pair_flops(1, decoding=False)
         total += group.count * (2 * length * weights + attention)
     return 3 * total
 
@@ -112,7 +113,7 @@ class _Step:
         total, capacity = sum(fullest.values()), (gpu.memory_mib - gpu.os_memory_mib) * 2**20
         sizes = fullest | {"total": total, "capacity": capacity}
         return {
-            "memory_gib": {name: size / _GIB for name, size in sizes.items()},
+            "memory_gib": {name: size / GIB for name, size in sizes.items()},
             "fullest_stage": stages.index(fullest),
             "fits": total <= capacity,
         }
@@ -121,7 +122,7 @@ class _Step:
 def _chunks(job: Job, model: Model, layers: Layers) -> list[Chunk]:
     """Where layers do not divide evenly, the last chunk has fewer, since it also has the output head."""
     kinds = [layers.layer(group) for group in model.groups]
-    order = model.order or [at for at, group in enumerate(model.groups) for _ in range(group.count)]
+    order = model.order
     count = job.pp * job.virtual_stages
     bounds = [-(-len(order) * chunk // count) for chunk in range(count + 1)]
     chunks = [tuple(kinds[at] for at in order[first:end]) for first, end in pairwise(bounds)]

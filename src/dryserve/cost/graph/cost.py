@@ -2,24 +2,19 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
 
-from dryserve.catalog.model import Model, MoeMlp
+from dryserve.catalog.model import MoeMlp
 from dryserve.cost.base import Batch, Cost
-from dryserve.cost.execution import Execution
 from dryserve.cost.graph.layers import DEEPEP_SMS, Piece, Work, step_graph
 from dryserve.cost.graph.run import run_graph
-from dryserve.cost.graph.step import Build, Pieces, port_of
+from dryserve.cost.graph.step import Pieces, port_of
 from dryserve.cost.graph.tasks import Graph
 from dryserve.cost.physical import Curve
-from dryserve.cost.roofline import curve
-from dryserve.cost.scales import Scales
+from dryserve.cost.roofline import Roofline, curve
+from dryserve.cost.wide import Shape, WideCost
 from dryserve.network.collectives.exchange import Use
 from dryserve.network.devices.gpu import GpuBox
 from dryserve.units import MS, SECOND
-
-if TYPE_CHECKING:
-    from dryserve.cost.wide import Shape, WideCost
 
 _EXCHANGES = ("dispatch", "combine")
 _REMEMBERED = 1 << 14
@@ -28,17 +23,15 @@ _TIME_LEVELS, _BOUND_LEVELS = 200, 20
 
 
 class GraphCost(Cost):
-    def __init__(
-        self, model: Model, execution: Execution, box: GpuBox, build: Build, scales: Scales, wide: "WideCost | None"
-    ) -> None:
-        super().__init__(model.window)
-        roofline, self._physical = build(scales)
-        self.plain: Cost = wide or self._physical
+    def __init__(self, plain: Cost, roofline: Roofline, box: GpuBox) -> None:
+        super().__init__(plain.window, plain.host_rates)
+        self.plain = plain
         self.box = box
-        self._model = model
-        self._execution = execution
-        self._wide = wide
-        self._pieces = Pieces(build, scales)
+        self._model = model = roofline.setup.model
+        self._dp = roofline.setup.execution.dp
+        self._engine = roofline.setup.execution.engine
+        self._wide = plain if isinstance(plain, WideCost) else None
+        self._pieces = Pieces(roofline.setup)
         self._rerouted = roofline.rerouted
         self._launches = roofline.launches()
         self._communication = communication = roofline.communication
@@ -77,12 +70,6 @@ class GraphCost(Cost):
             covered.append(use)
         return covered
 
-    def host_time(self, batch: Batch) -> int:
-        return self.plain.host_time(batch)
-
-    def intake_time(self, input_tokens: int, streams: int) -> tuple[int, int]:
-        return self.plain.intake_time(input_tokens, streams)
-
     def graph(self, batches: list[Batch], overlap_shared: bool = True) -> Graph:
         """Of the slowest rank. With one batch, any other data-parallel ranks are taken to have the like."""
         work = self._wide_work(self._wide.shape(batches)) if self._wide else self._work(batches)
@@ -116,7 +103,7 @@ class GraphCost(Cost):
         most, prefills = max(batch.tokens() for batch in busy), any(batch.prefills for batch in busy)
         tokens, launching, pauses = self._launches.choose(most, prefills)
         alike = len(batches) == 1 or self._launches.captures(most, prefills)
-        total = tokens * self._execution.dp if alike else sum(max(batch.tokens(), 1) for batch in batches)
+        total = tokens * self._dp if alike else sum(max(batch.tokens(), 1) for batch in batches)
         pieces = self._pieces.layers(tokens, total, total, busy, 1)
         if any(batch.routes for batch in busy):
             more = self._rerouted(batches, total)
@@ -124,7 +111,7 @@ class GraphCost(Cost):
         pieces += self._interpolated(self._communication.layers(tokens), self._in_layers, tokens)
         return Work((*pieces, Piece("pauses", pauses)), self._head(busy), launching)
 
-    def _wide_work(self, shape: "Shape") -> Work:
+    def _wide_work(self, shape: Shape) -> Work:
         parts, seconds = shape.parts, self._communication.seconds
         pieces = self._pieces.layers(shape.own, shape.gathered, shape.routed, shape.busy, parts)
         # Recorded routes give the experts a time of their own.
@@ -139,7 +126,7 @@ class GraphCost(Cost):
             pieces.append(Piece(name, time, moving, port=port_of(alike[0])))
         pieces += [Piece("send and receive", round(shape.hooks / parts * SECOND)), Piece("pauses", shape.pauses)]
         # SGLang's halves in normal mode, like all of vLLM's steps, run their shared experts during the combine.
-        late = self._execution.engine == "vllm" or (parts > 1 and not shape.low_latency)
+        late = self._engine == "vllm" or (parts > 1 and not shape.low_latency)
         return Work(
             tuple(pieces),
             self._head(shape.busy),

@@ -7,15 +7,12 @@ from msgspec import structs
 
 from dryserve.cost.base import Batch
 from dryserve.cost.graph.layers import Piece
-from dryserve.cost.physical import Curve, PhysicalCost
 from dryserve.cost.roofline import Roofline, curve
-from dryserve.cost.scales import Scales
+from dryserve.cost.setup import Setup
 from dryserve.network.collectives.exchange import Exchange
 from dryserve.network.devices.gpu import PortName
 
 _NUDGE = 0.1
-
-Build = Callable[[Scales], tuple[Roofline, PhysicalCost]]
 
 
 def port_of(exchange: Exchange) -> PortName:
@@ -25,15 +22,13 @@ def port_of(exchange: Exchange) -> PortName:
 class Pieces:
     """How much of a piece is bound by arithmetic or by memory shows in what it loses when that is a little slower."""
 
-    def __init__(self, build: Build, scales: Scales) -> None:
-        self._plain, *self._slowed = (
-            _Times(*build(structs.replace(scales, **{name: getattr(scales, name) * (1 + _NUDGE) for name in names})))
-            for names in ((), ("compute", "prefill_attention"), ("memory", "decode_attention"))
-        )
+    def __init__(self, setup: Setup) -> None:
+        self._plain = _Times(setup)
+        self._slowed = _slowed(setup, "compute", "prefill_attention"), _slowed(setup, "memory", "decode_attention")
 
     def layers(self, own: int, gathered: int, routed: int, busy: list[Batch], parts: int) -> list[Piece]:
         """For one part's tokens: a rank's own, those that ranks gather, and those that reach experts."""
-        slowest = max(busy, key=self._plain.physical.attention)
+        slowest = max(busy, key=self._plain.attention.time)
         return self._pieces(lambda times: times.layers(own, gathered, routed, slowest, parts))
 
     def head(self, requests: int) -> Piece:
@@ -48,13 +43,19 @@ class Pieces:
         ]
 
 
+def _slowed(setup: Setup, *factors: str) -> "_Times":
+    scales = structs.replace(setup.scales, **{name: getattr(setup.scales, name) * (1 + _NUDGE) for name in factors})
+    return _Times(structs.replace(setup, scales=scales))
+
+
 def _bound(time: int, slowed: int) -> float:
     return min(max(round((slowed / time - 1) / _NUDGE, 3), 0), 1)
 
 
 class _Times:
-    def __init__(self, roofline: Roofline, physical: PhysicalCost) -> None:
-        self.physical = physical
+    def __init__(self, setup: Setup) -> None:
+        roofline = Roofline(setup)
+        self.attention = roofline.attention
         communication = roofline.communication
         self.head = curve(lambda count: roofline.requests(count) - communication.seconds(communication.logits(count)))
         self._mixers = curve(roofline.mixers)
@@ -62,7 +63,7 @@ class _Times:
             [curve(partial(mlps, routed=routed)) for routed in (False, True)]
             for mlps in (roofline.own_mlps, roofline.shared_mlps)
         )
-        self._shared_experts: Curve = curve(roofline.shared_experts)
+        self._shared_experts = curve(roofline.shared_experts)
         self._experts = curve(roofline.experts)
 
     def layers(self, own: int, gathered: int, routed: int, batch: Batch, parts: int) -> dict[str, int]:
@@ -70,7 +71,7 @@ class _Times:
         shared = self._shared_experts.at(own)
         return {
             "projections": self._mixers.at(own),
-            "attention": self.physical.attention(batch) // parts,
+            "attention": self.attention.time(batch) // parts,
             "mlp": dense,
             "router": beside - shared,
             "shared experts": shared,
