@@ -10,7 +10,8 @@ import pytest
 from msgspec import Struct
 
 import dryserve
-from dryserve import replicas, simulation
+from dryserve import simulation
+from dryserve.engines import data_parallel
 from dryserve.engines.vllm.offloading import OffloadingVllm
 from dryserve.errors import InputError
 
@@ -237,5 +238,5 @@ def test_two_features_together(engine, one, other):
 def test_ranks_that_run_only_when_due_give_what_ranks_in_step_give(engine, name, monkeypatch):
     scenario = scenario_of(engine, ["data parallel", name])
     rows = dryserve.simulate(scenario).requests()
-    monkeypatch.setattr(replicas, "Independent", replicas.DataParallel)
+    monkeypatch.setattr(data_parallel, "Independent", data_parallel.DataParallel)
     assert dryserve.simulate(scenario).requests() == rows

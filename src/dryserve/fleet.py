@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from dryserve.cluster.carrier import Carrier
 from dryserve.cluster.changes import DRAIN, FAIL, JOIN, Change
 from dryserve.cluster.clock import Clock
-from dryserve.cluster.disaggregated import Disaggregated
 from dryserve.cluster.pool import Pool
+from dryserve.cluster.routers.base import Router
 from dryserve.cluster.routers.build import build_router
+from dryserve.cluster.routers.settings import Caches, RouterSpec
 from dryserve.cluster.samples import Sampling
 from dryserve.cluster.service import Service
 from dryserve.deployment.cost import check_communication_sms
@@ -20,7 +20,7 @@ from dryserve.engines.base import Engine
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
 from dryserve.metrics.results import Discarded, Results
-from dryserve.replicas import DECODE, PREFILL, WHOLE, Runners
+from dryserve.replicas import DECODE, PREFILL, WHOLE, Runners, replicas_ever
 from dryserve.scenario.schema import Scenario
 from dryserve.units import SECOND
 
@@ -28,17 +28,19 @@ if TYPE_CHECKING:
     from dryserve.network.shared.goal import GoalTrace
 
 Start = Callable[[int, Runners | None], Engine]  # from a replica's number
-Starter = Callable[[Deployment, Results, int], Start]  # given a role
+Starter = Callable[[Deployment, Results, str], Start]  # given a role
 
 
 class Fleet:
+    """`own_router` is one that the user gave to `simulate`. `goal` takes down what crosses the fabric."""
+
     def __init__(
         self,
         scenario: Scenario,
         deployment: Deployment,
         results: Results,
         starter: Starter,
-        router: object,
+        own_router: object,
         goal: "GoalTrace | None" = None,
     ) -> None:
         self.clock = Clock()
@@ -49,26 +51,34 @@ class Fleet:
         if deployment.fabric.chosen_model != "analytic":
             from dryserve.wiring import Wiring
 
-            ever = scenario.replicas + sum(event.join or 0 for event in scenario.events)
-            self.wiring = Wiring(scenario, deployment, self.prefill, ever, self.clock, goal)
+            self.wiring = Wiring(scenario, deployment, self.prefill, replicas_ever(scenario), self.clock, goal)
+        self._scenario, self._results, self._starter, self._own_router = scenario, results, starter, own_router
         role = WHOLE if self.prefill is None else DECODE
-        pool = self._pool(scenario, deployment, starter(deployment, results, role), scenario.replicas, router)
-        pool.sampling = Sampling(self.clock, results, scenario.serve.engine == "sglang" and self.prefill is None)
-        self.service = (
-            Service(pool) if self.prefill is None else self._pair(scenario, deployment, pool, results, starter, router)
-        )
+        pool = self._pool(deployment, role, scenario.replicas, self._router(deployment, role, None), results)
+        pool.sampling = Sampling(self.clock, results, scenario.serve.engine == "sglang" and role == WHOLE)
         # Replicas that share storage or a fabric must take their turns in order of time.
         pool.ordered = pool.ordered or deployment.shares_storage or self.wiring is not None
+        self.service = Service(pool) if self.prefill is None else self._pair(self.prefill, deployment, pool)
         for at_s, kind, number in changes:
             change = Change(kind, number, self.service, results, round(scenario.retry_s * SECOND))
             self.clock.set(change, round(at_s * SECOND))
 
-    def _pool(self, scenario: Scenario, deployment: Deployment, start: Start, replicas: int, own: object) -> Pool:
+    def _router(self, deployment: Deployment, role: str, named: RouterSpec | None) -> Router:
+        """`named` is the pool's own choice."""
+        if self._own_router is not None and named is None:
+            from dryserve.cluster.routers.own import OwnRouter
+
+            return OwnRouter(self._own_router, role)
         settings = deployment.settings
-        page = settings.block_size if isinstance(settings, VllmSettings) else settings.page_size
-        phase = "both" if self.prefill is None else "prefill" if deployment is self.prefill else "decode"
-        router = build_router(scenario.router, scenario.seed, page, deployment.kv_tokens, own, phase)
-        prefills, wiring = deployment is self.prefill, self.wiring
+        if isinstance(settings, VllmSettings):
+            page_size, host_tier = settings.block_size, settings.host_blocks > 0
+        else:
+            page_size, host_tier = settings.page_size, settings.hicache is not None
+        caches = Caches(page_size, deployment.kv_tokens, host_tier, deployment.shares_storage)
+        return build_router(named or self._scenario.router, self._scenario.seed, caches, role)
+
+    def _pool(self, deployment: Deployment, role: str, replicas: int, router: Router, results: Results) -> Pool:
+        start, prefills, wiring = self._starter(deployment, results, role), role == PREFILL, self.wiring
 
         def started(number: int) -> Engine:
             if wiring is None:
@@ -79,23 +89,22 @@ class Fleet:
 
         return Pool(self.clock, router, started, replicas, prefills)
 
-    def _pair(
-        self, scenario: Scenario, decode: Deployment, pool: Pool, results: Results, starter: Starter, router: object
-    ) -> Service:
+    def _pair(self, prefill: Deployment, decode: Deployment, decoders: Pool) -> Service:
+        from dryserve.cluster.carrier import Carrier
+        from dryserve.cluster.disaggregated import Disaggregated
         from dryserve.deployment.transfer import PortTransfers
 
-        assert scenario.prefill is not None and self.prefill is not None
-        replicas = scenario.prefill.replicas
-        self.gpus += replicas * self.prefill.gpus
-        start = starter(self.prefill, Discarded(results), PREFILL)
-        own = structs.replace(scenario, router=scenario.prefill.router or scenario.router)
-        prefill = self._pool(own, self.prefill, start, replicas, None if scenario.prefill.router else router)
+        scenario, side = self._scenario, self._scenario.prefill
+        assert side is not None
+        self.gpus += side.replicas * prefill.gpus
+        router = self._router(prefill, PREFILL, side.router)
+        prefillers = self._pool(prefill, PREFILL, side.replicas, router, Discarded(self._results))
         if self.wiring is None:
-            ports = PortTransfers(scenario, self.prefill, decode, self.gpus)
+            ports = PortTransfers(scenario, prefill, decode, self.gpus)
             carrier, send = Carrier(self.clock, ports.network), ports.send
         else:
             carrier, send = self.wiring.carrier, self.wiring.send
-        return Disaggregated(prefill, pool, carrier, send, scenario.serve.engine == "sglang", results)
+        return Disaggregated(prefillers, decoders, carrier, send, scenario.serve.engine == "sglang", self._results)
 
 
 def deploy_prefill(scenario: Scenario, decode: Deployment) -> Deployment | None:

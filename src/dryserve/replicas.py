@@ -1,71 +1,87 @@
-"""Builds a scenario's replicas: fast or real schedulers, alone or as data-parallel ranks."""
+"""Builds a scenario's replicas: fast or real schedulers, alone or as data-parallel ranks.
+
+Each part is imported by the run that needs it, which keeps start-up short.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
-from dryserve.cache.bus import Bus
 from dryserve.deployment.deploy import Deployment
 from dryserve.engines.base import Engine
-from dryserve.engines.data_parallel import DataParallel, Independent, Lockstep
 from dryserve.engines.features.acceptance import Acceptance
-from dryserve.engines.networked import Networked, Runner
 from dryserve.engines.server import Server
-from dryserve.engines.sglang.build import SglangBuilder
-from dryserve.engines.sglang.door import SglangDoor
-from dryserve.engines.sglang.speculation import is_eagle
-from dryserve.engines.vllm.build import VllmBuilder
-from dryserve.engines.vllm.door import VllmDoor
-from dryserve.engines.vllm.scheduler import VllmEngine
 from dryserve.engines.vllm.settings import VllmSettings
 from dryserve.errors import InputError
 from dryserve.metrics.results import Results
 from dryserve.scenario.schema import Scenario
 
 if TYPE_CHECKING:
+    from dryserve.engines.networked import Runner
     from dryserve.engines.real.launcher import Launcher
 
 _MOST_REAL_SCHEDULERS = 64
 
-WHOLE, PREFILL, DECODE = range(3)  # what a replica does
+WHOLE, PREFILL, DECODE = "both", "prefill", "decode"  # what a replica does, as routers name it
 
 Schedulers = Callable[[int, int], Server]  # from a replica's number and a seed
-Runners = Callable[[int | None], Runner | None]  # for the steps of one data-parallel rank, or of all in lockstep
+Runners = Callable[[int | None], "Runner | None"]  # for the steps of one data-parallel rank, or of all in lockstep
+
+
+def replicas_ever(scenario: Scenario) -> int:
+    return scenario.replicas + sum(event.join or 0 for event in scenario.events)
 
 
 def start_replica(
     replica: int, deployment: Deployment, scheduler: Schedulers, seed: int, runners: Runners | None = None
 ) -> Engine:
-    layout, cost = deployment.replica.layout, deployment.cost
+    layout, drafts = deployment.replica.layout, deployment.settings.features.speculation
     by_load = deployment.replica.command.engine == "vllm"
     ranks = [scheduler(replica, seed << 32 | replica << 12 | rank) for rank in range(layout.schedulers)]
     for rank in ranks:
         rank.make_tallies = deployment.tallies
-        rank.asks_to_decode = deployment.lockstep and not by_load and bool(deployment.settings.features.speculation)
-        rank.acceptance = Acceptance(drafts) if (drafts := deployment.settings.features.speculation) else None
+        rank.asks_to_decode = deployment.lockstep and not by_load and drafts is not None
+        rank.acceptance = None if drafts is None else Acceptance(drafts)
+    if len(ranks) == 1 and not deployment.lockstep and runners is None:
+        return ranks[0]
+    return _lead(ranks, deployment, by_load, runners)
+
+
+def _lead(ranks: list[Server], deployment: Deployment, by_load: bool, runners: Runners | None) -> Engine:
+    from dryserve.engines.data_parallel import DataParallel, Independent, Lockstep
+    from dryserve.engines.networked import Networked
+
+    cost, stages = deployment.cost, deployment.replica.layout.pp
     if deployment.lockstep:
         if runner := runners and runners(None):
-            return Networked(ranks, by_load, cost, layout.pp, runner)
-        return Lockstep(ranks, by_load, cost, layout.pp)
-    if len(ranks) > 1 and runners is None and not deployment.shares_storage:
+            return Networked(ranks, by_load, cost, stages, runner)
+        return Lockstep(ranks, by_load, cost, stages)
+    if runners is None and not deployment.shares_storage:
         return Independent(ranks, by_load)
     drivers: list[Engine] = [
-        Networked([rank], by_load, cost, layout.pp, runner) if (runner := runners and runners(number)) else rank
+        Networked([rank], by_load, cost, stages, runner) if (runner := runners and runners(number)) else rank
         for number, rank in enumerate(ranks)
     ]
     return DataParallel(ranks, by_load, drivers) if len(ranks) > 1 else drivers[0]
 
 
-def fast_schedulers(deployment: Deployment, results: Results, role: int, spans: bool) -> Schedulers:
+def fast_schedulers(deployment: Deployment, results: Results, role: str, spans: bool) -> Schedulers:
     settings = deployment.settings
-    builder = VllmBuilder(settings) if isinstance(settings, VllmSettings) else SglangBuilder(settings)
+    if isinstance(settings, VllmSettings):
+        from dryserve.engines.vllm.build import VllmBuilder
+
+        make: Callable[..., Any] = VllmBuilder(settings).engine
+    else:
+        from dryserve.engines.sglang.build import SglangBuilder
+
+        make = SglangBuilder(settings).engine
 
     def build(replica: int, seed: int) -> Server:
-        engine = builder.engine(replica, results, deployment.cost, seed, spans, role == DECODE)
+        engine = make(replica, results, deployment.cost, seed, spans, role == DECODE)
         engine.hands_over = role == PREFILL
-        if engine.hands_over and isinstance(engine, VllmEngine):
+        if engine.hands_over and isinstance(settings, VllmSettings):
             engine.connect()
-        return engine
+        return cast(Server, engine)
 
     return build
 
@@ -78,11 +94,16 @@ def real_schedulers(
     stack: ExitStack,
 ) -> Schedulers:
     """Their processes end when the stack closes."""
+    from dryserve.cache.bus import Bus
     from dryserve.deployment.real import real_setup
     from dryserve.engines.real.engine import RealEngine
     from dryserve.engines.real.launcher import Launcher
+    from dryserve.engines.sglang.build import SglangBuilder
+    from dryserve.engines.sglang.door import SglangDoor
+    from dryserve.engines.sglang.speculation import is_eagle
+    from dryserve.engines.vllm.door import VllmDoor
 
-    if scenario.replicas * deployment.replica.layout.schedulers > _MOST_REAL_SCHEDULERS:
+    if replicas_ever(scenario) * deployment.replica.layout.schedulers > _MOST_REAL_SCHEDULERS:
         raise InputError(
             f"scheduler: real starts a process for each replica or data-parallel rank, at most {_MOST_REAL_SCHEDULERS}."
         )

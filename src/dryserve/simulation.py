@@ -122,7 +122,7 @@ def build_fleet(
 ) -> Fleet:
     """The processes of real schedulers end when the stack closes."""
 
-    def starter(side: Deployment, sink: Results, role: int) -> Start:
+    def starter(side: Deployment, sink: Results, role: str) -> Start:
         if scenario.scheduler == "real":
             schedulers = real_schedulers(scenario, side, sink, launcher, stack)
         else:

@@ -27,7 +27,8 @@ def test_history_is_an_lru_of_tokens_for_each_replica(steps):
     history, tables = History(), [{}, {}, {}]
     for now, (runs, tokens, replica, limit) in enumerate(prompts(steps)):
         known = {number: sum(token in table for token in tokens) for number, table in enumerate(tables)}
-        assert history.matches(runs, len(tokens)) == {number: count for number, count in known.items() if count}
+        levels = history.matches(runs, len(tokens), 0b111)
+        assert {number: count for count, holders in levels for number in known if holders >> number & 1} == known
         matched, owner = history.longest(runs, len(tokens))
         assert matched == max(known.values()) == known.get(owner, 0)
         history.record(runs, len(tokens), replica, now)
@@ -46,7 +47,8 @@ def test_history_is_an_lru_of_tokens_for_each_replica(steps):
 @settings(derandomize=True, deadline=None)
 @given(steps)
 def test_active_prompts_count_shared_tokens_once(steps):
-    active, flying = ActivePrompts(), []
+    holders = {}
+    active, flying = ActivePrompts(3, holders), []
     for runs, tokens, ends, which in prompts(steps):
         union = {token for _, held in flying for token in held}
         assert (active.tokens, active.shared(runs, len(tokens))) == (len(union), len(union & set(tokens)))
@@ -55,3 +57,6 @@ def test_active_prompts_count_shared_tokens_once(steps):
         for _ in range(min(ends, len(flying))):
             gone, held = flying.pop(which % len(flying))
             active.remove(gone, len(held))
+        assert holders == {run: 0b1000 for _, held in flying for run, _ in held}
+    active.clear()
+    assert (active.tokens, holders) == (0, {})

@@ -9,6 +9,7 @@ import dryserve
 from dryserve.cluster.routers import base
 from dryserve.cluster.routers.base import Replica
 from dryserve.cluster.routers.build import build_router
+from dryserve.cluster.routers.settings import Caches
 from dryserve.engines.base import Engine
 from dryserve.scenario.load import load_scenario
 from dryserve.simulation import run
@@ -61,9 +62,16 @@ def test_load_is_what_has_not_ended(name, places):
     assert places([(0, "a", 100), (10, "b", 1), (20, "c", 1), (30, "d", 1)], name) == "XYYY"
 
 
+def started(spec, fleet, **tiers):
+    router = build_router(load_scenario(BASE | {"router": spec}).router, 0, Caches(16, 10_000, **tiers))
+    for replica in fleet:
+        router.joined(replica)
+    return router
+
+
 def test_power_of_two_never_takes_the_busiest():
-    router = build_router("power-of-two", 0, 16, 1000)
     fleet = [Replica(number, Engine()) for number in range(3)]
+    router = started("power-of-two", fleet)
     for replica in fleet:
         replica.load = replica.number
     counts = Counter(router.route(Request(0, 0, Run(), 1, 1, 1), fleet, 0).number for _ in range(3000))
@@ -76,23 +84,26 @@ def test_random_follows_the_seed_and_spreads():
     assert min(first.count(number) for number in range(4)) > 15
 
 
-def test_sticky_moves_only_the_keys_of_a_replica_that_leaves():
-    router = build_router("sticky", 0, 16, 1000)
-    fleet = [Replica(number, Engine()) for number in range(5)]
+@pytest.mark.parametrize("keys", [lambda n: (f"user-{n}", None), lambda n: ("same", n)])
+def test_sticky_moves_a_key_only_from_a_replica_that_leaves_or_to_one_that_joins(keys):
+    fleet = [Replica(number, Engine()) for number in range(6)]
+    router = started("sticky", fleet[:5])
 
-    def place(serving, key="", program=None):
+    def place(key, program):
         request = Request(0, 0, Run(), 100, 1, 1)
         request.routing_key = key
         if program is not None:
             request.program = Program(1)
             request.program.number = program
-        return router.route(request, serving, 0).number
+        return router.route(request, list(router.by_number.values()), 0).number
 
-    for keys in ([{"key": f"user-{n}"} for n in range(2000)], [{"key": "same", "program": n} for n in range(2000)]):
-        before, after = ([place(serving, **one) for one in keys] for serving in (fleet, fleet[1:]))
-        assert all(old in (0, new) for old, new in zip(before, after, strict=True))
-        assert all(330 < before.count(number) < 470 for number in range(5))
-        assert all(430 < after.count(number) < 570 for number in range(1, 5))
+    before = [place(*keys(n)) for n in range(3000)]
+    for change, number in ((router.left, 0), (router.left, 4), (router.joined, 5), (router.joined, 0)):
+        change(fleet[number])
+        after = [place(*keys(n)) for n in range(3000)]
+        assert all(old == new or number in (old, new) for old, new in zip(before, after, strict=True))
+        assert Counter(after) == pytest.approx(dict.fromkeys(router.by_number, 3000 / len(router.by_number)), rel=0.1)
+        before = after
 
 
 def test_sticky_falls_back_on_the_first_block(places):
@@ -148,28 +159,10 @@ def test_dynamo_credits_each_tier_by_its_weight(settings, chosen):
         def cached(self, request):
             return [(500, 0, 0), (0, 800, 0), (0, 0, 1600)][self.number]
 
-    router = build_router(load_scenario(BASE | {"router": {"name": "dynamo-kv", **settings}}).router, 0, 16, 10_000)
-    fleet = [Holding(number, Engine()) for number in range(3)]
-    assert router.route(Request(0, 0, Run(), 1600, 1, 1), fleet, 0).number == chosen
-
-
-@pytest.mark.skipif(not base.__file__.endswith(".py"), reason="a compiled class takes no stand-in")
-def test_dynamo_searches_only_the_caches_of_replicas_that_could_win():
-    searched = []
-
-    class Empty(Replica):
-        def read(self, now):
-            return self
-
-        def cached(self, request):
-            searched.append(self.number)
-            return 0, 0, 0
-
-    spec = load_scenario(BASE | {"router": {"name": "dynamo-kv", "decode_active_request_weight": 1}}).router
-    fleet = [Empty(number, Engine()) for number in range(3)]
-    fleet[1].load, fleet[2].load = 11, 10  # a full hit saves ten blocks, so the last could still tie
-    assert build_router(spec, 0, 16, 10_000).route(Request(0, 0, Run(), 160, 1, 1), fleet, 0).number == 0
-    assert searched == [0, 2]
+    fleet, text = [Holding(number, Engine()) for number in range(3)], Run()
+    text.sent_to = 0b111
+    router = started({"name": "dynamo-kv", **settings}, fleet, host_tier=True, storage_tier=True)
+    assert router.route(Request(0, 0, text, 1600, 1, 1), fleet, 0).number == chosen
 
 
 def test_dynamo_counts_a_prefill_until_its_first_token(places):

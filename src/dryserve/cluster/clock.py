@@ -1,6 +1,5 @@
 """The virtual clock, and what waits on it."""
 
-from heapq import heappop, heappush
 from typing import Final
 
 from mypy_extensions import i64
@@ -18,53 +17,91 @@ class Actor:
     """It has at most one wake-up pending. Within a phase, actors wake by `order` and then as they were set."""
 
     def __init__(self, phase: i64, order: i64 = 0) -> None:
-        self.rank = phase << 60 | order << 40
+        self.rank: i64 = phase << 60 | order << 40
         self.due = NEVER
+        self.turn: i64 = 0  # its rank, and when it was set
+        self.place: i64 = -1  # in the clock's heap
+
+    def precedes(self, other: "Actor") -> bool:
+        return self.due < other.due or (self.due == other.due and self.turn < other.turn)
 
     def wake(self, now: int) -> None:
         raise NotImplementedError
 
 
 class Clock:
+    """Most wake-ups are moved before they come. `heapq` cannot move an entry, and took a sixth of an agents' run."""
+
     def __init__(self) -> None:
         self.now = 0
-        self._events: list[tuple[int, int, Actor]] = []
+        self._heap: list[Actor] = []
         self._count: i64 = 0
         self._until = NEVER
 
     def set(self, actor: Actor, due: int) -> None:
-        if due != actor.due:
-            actor.due = due
-            if due < NEVER:
-                self._count += 1
-                heappush(self._events, (due, int(actor.rank | self._count), actor))
+        if due == actor.due:
+            return
+        if due >= NEVER:
+            self._remove(actor)
+            return
+        self._count += 1
+        actor.due, actor.turn = due, actor.rank | self._count
+        if actor.place < 0:
+            actor.place = len(self._heap)
+            self._heap.append(actor)
+        self._settle(actor, actor.place)
 
     def skip_to(self, time: int) -> bool:
         """Move on to `time` if nothing else is due by then, which spares an actor its turn through the heap."""
-        if self._events and self._events[0][0] <= time:
+        if self._heap and self._heap[0].due <= time:
             return False
         self.now = time
         return True
 
     def next_due(self) -> int:
-        events = self._events
-        while events and events[0][2].due != events[0][0]:
-            heappop(events)
-        return events[0][0] if events else NEVER
+        return self._heap[0].due if self._heap else NEVER
 
     def run(self, until: int = NEVER) -> None:
         """Afterwards the time is that of the last event, or `until` if that is given."""
-        events = self._events
+        heap, endless = self._heap, until >= NEVER
         self._until = until
-        while events and events[0][0] <= until:
-            due, _, actor = heappop(events)
-            if actor.due == due:
-                actor.due = NEVER
-                self.now = max(self.now, due)
-                actor.wake(self.now)
-        if until < NEVER:
+        while heap and (endless or heap[0].due <= until):
+            actor = heap[0]
+            self.now = max(self.now, actor.due)
+            self._remove(actor)
+            actor.wake(self.now)
+        if not endless:
             self.now = until
 
     def horizon(self) -> int:
         """Up to when nothing can happen that is not already under way."""
         return min(self.next_due(), self._until)
+
+    def _remove(self, actor: Actor) -> None:
+        place = actor.place
+        if place >= 0:
+            actor.due, actor.place = NEVER, -1
+            last = self._heap.pop()
+            if last is not actor:
+                self._settle(last, place)
+
+    def _settle(self, actor: Actor, place: i64) -> None:
+        """Put it in the heap, up or down from a place that is free."""
+        heap = self._heap
+        while place and actor.precedes(heap[(place - 1) >> 1]):
+            place = self._move((place - 1) >> 1, place)
+        while 2 * place + 1 < len(heap):
+            child = 2 * place + 1
+            if child + 1 < len(heap) and heap[child + 1].precedes(heap[child]):
+                child += 1
+            if not heap[child].precedes(actor):
+                break
+            place = self._move(child, place)
+        heap[place] = actor
+        actor.place = place
+
+    def _move(self, source: i64, target: i64) -> i64:
+        actor = self._heap[source]
+        self._heap[target] = actor
+        actor.place = target
+        return source

@@ -144,14 +144,14 @@ class Disaggregated(Service):
     def _send_to_prefill(self, passage: _Passage, now: int) -> None:
         passage.sent_to_prefill = True
         self._prefills.passages[passage.prompt] = passage
-        self._prefill.choose(passage.prompt, now).submit(passage.prompt, now)
+        self._prefill.send(passage.prompt, now)
 
     def _send_to_decode(self, passage: _Passage, now: int) -> None:
         if passage.sent_to_decode:
             return
         passage.sent_to_decode = True
         if self.pool.serving:
-            self.pool.choose(passage.request, now).submit(passage.request, now)
+            self.pool.send(passage.request, now)
         else:
             self.lost(passage.request)
             self.held.append(passage.request)

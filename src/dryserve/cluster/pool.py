@@ -1,5 +1,6 @@
 """Replicas of one kind behind a router."""
 
+from bisect import bisect_left, insort
 from collections.abc import Callable
 
 from mypy_extensions import i64, mypyc_attr
@@ -56,9 +57,11 @@ class Member(Replica):
             self.engine.advance(self._polled_at)
             self.polled_queue = self.engine.queued()
             self.polled_kv_usage = self.engine.kv_usage()
+            self.at_rest = self.load == 0 and self.polled_kv_usage == 0.0
 
     def submit(self, request: Request, now: int) -> None:
         self.load += 1
+        self.at_rest = False
         if self.pool.can_fail:
             self.requests[request.index] = request
         if request.samples == 1:
@@ -98,6 +101,7 @@ class _Reports(Listener):
     def __init__(self, member: Member) -> None:
         super().__init__()
         self._member = member
+        self.wants_first_tokens = member.pool.router.follows_prefills
 
     def first_token(self, request: Request) -> None:
         if isinstance(request, Sample):
@@ -148,8 +152,8 @@ class Pool:
         for number in range(replicas):
             self.join(number)
 
-    def choose(self, request: Request, now: int) -> Member:
-        return self.members[self.router.route(request, self.serving, now).number]
+    def send(self, request: Request, now: int) -> None:
+        self.members[self.router.route(request, self.serving, now).number].submit(request, now)
 
     def ready_to_sample(self) -> Sampling:
         """Samples that wait for a warm-up must hear of its end in time. Runs without any are spared that."""
@@ -164,14 +168,13 @@ class Pool:
         """A new number, or that of a replica which has failed. It starts with an empty cache."""
         member = Member(number, self._start(number), self)
         self.members[number : number + 1] = [member]
-        self.serving.append(member)
-        if len(self.serving) > 1 and self.serving[-2].number > number:
-            self.serving.sort(key=lambda replica: replica.number)
+        insort(self.serving, member, key=_number)
+        self.router.joined(member)
 
     def drain(self, number: int) -> None:
         member = self.members[number]
-        if member in self.serving:
-            self.serving.remove(member)
+        if self.router.serves(member):
+            del self.serving[bisect_left(self.serving, number, key=_number)]
             self.router.left(member)
 
     def fail(self, number: int, now: int) -> list[Request]:
@@ -185,11 +188,13 @@ class Pool:
         for family in member.families.values():
             family.abandoned = True
         member.watch()
-        for request in member.requests.values():
-            self.router.ended(request, member)
         return list(member.requests.values())
 
     def finish(self) -> None:
         for member in self.members:
             if not member.failed:
                 member.engine.advance(NEVER)
+
+
+def _number(replica: Replica) -> int:
+    return replica.number

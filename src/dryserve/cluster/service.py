@@ -23,7 +23,7 @@ class Service(Owner):
             self.held.append(request)
 
     def dispatch(self, request: Request, now: int) -> None:
-        self.pool.choose(request, now).submit(request, now)
+        self.pool.send(request, now)
 
     def ended(self, outcome: Outcome, status: i64, now: int) -> None:
         self.clients.ended(outcome, status, now)

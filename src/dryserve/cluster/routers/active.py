@@ -3,6 +3,7 @@
 from mypy_extensions import i64
 
 from dryserve.cluster.routers.history import own_end
+from dryserve.cluster.routers.ranking import only
 from dryserve.workload.request import Run
 
 
@@ -15,10 +16,12 @@ class _Reach:
 
 
 class ActivePrompts:
-    """A prompt is given as its lineage and its length."""
+    """A prompt is given as its lineage and its length. `holders` is the whole pool's: who has each run in flight."""
 
-    def __init__(self) -> None:
+    def __init__(self, number: int, holders: dict[Run, int]) -> None:
         self.tokens: i64 = 0
+        self._number = number
+        self._holders = holders
         self._reaches: dict[Run, _Reach] = {}
 
     def shared(self, runs: list[Run], tokens: i64) -> i64:
@@ -39,6 +42,7 @@ class ActivePrompts:
             if reach is None:
                 reach = _Reach(run.start)
                 self._reaches[run] = reach
+                self._holders[run] = self._holders.get(run, 0) | only(self._number)
             reach.prompts[end] = reach.prompts.get(end, 0) + 1
             if end > reach.furthest:
                 self.tokens += end - reach.furthest
@@ -54,8 +58,17 @@ class ActivePrompts:
             if others:
                 reach.prompts[end] = others
             elif not reach.prompts:
-                self.tokens -= end - run.start
-                del self._reaches[run]
+                self._forget(run)
             elif end == reach.furthest:
                 reach.furthest = max(reach.prompts)
                 self.tokens -= end - reach.furthest
+
+    def clear(self) -> None:
+        for run in list(self._reaches):
+            self._forget(run)
+
+    def _forget(self, run: Run) -> None:
+        self.tokens -= self._reaches.pop(run).furthest - run.start
+        others = self._holders.pop(run) ^ only(self._number)
+        if others:
+            self._holders[run] = others

@@ -3,28 +3,23 @@
 from typing import Final
 
 from dryserve.cluster.routers import settings as named
-from dryserve.cluster.routers.base import RoundRobin, Router
+from dryserve.cluster.routers.base import Router
 from dryserve.cluster.routers.cache_aware import CacheAware
 from dryserve.cluster.routers.dice import Dice
 from dryserve.cluster.routers.dynamo import DynamoKv
 from dryserve.cluster.routers.llm_d import LlmD
-from dryserve.cluster.routers.load import AtRandom, LeastLoaded, PowerOfTwo
-from dryserve.cluster.routers.own import OwnRouter
+from dryserve.cluster.routers.load import AtRandom, LeastLoaded, PowerOfTwo, RoundRobin
 from dryserve.cluster.routers.sticky import Sticky
 from dryserve.workload.draws import stream
 
 SMALLEST_BLOCK: Final = 16  # for routers that hash blocks, as SGLang's pages may be single tokens
 
 
-def build_router(
-    spec: named.RouterSpec, seed: int, page_size: int, kv_tokens: int, own: object = None, pool: str = "both"
-) -> Router:
-    """`own` is a router that the user gave to `simulate`. `pool` is `prefill`, `decode` or `both`."""
-    if own is not None:
-        return OwnRouter(own, pool)
+def build_router(spec: named.RouterSpec, seed: int, caches: named.Caches, phase: str = "both") -> Router:
+    """The pool's `phase` is `prefill`, `decode` or `both`."""
     settings = named.settings_of(spec)
-    dice = Dice(stream(seed, f"router/{pool}"))
-    block_size = max(page_size, SMALLEST_BLOCK)
+    dice = Dice(stream(seed, f"router/{phase}"))
+    block_size = max(caches.page_size, SMALLEST_BLOCK)
     if isinstance(settings, named.RandomSettings):
         return AtRandom(dice)
     if isinstance(settings, named.LeastLoadedSettings):
@@ -36,7 +31,7 @@ def build_router(
     if isinstance(settings, named.CacheAwareSettings):
         return CacheAware(settings, dice)
     if isinstance(settings, named.DynamoKvSettings):
-        return DynamoKv(settings, page_size, pool != "decode", pool != "prefill", dice)
+        return DynamoKv(settings, caches, phase, dice)
     if isinstance(settings, named.LlmDSettings):
-        return LlmD(settings, block_size, kv_tokens, dice)
+        return LlmD(settings, block_size, caches.kv_tokens, dice)
     return RoundRobin()

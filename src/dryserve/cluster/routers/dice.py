@@ -18,20 +18,19 @@ class Dice:
     def among(self, replicas: list[Replica]) -> Replica:
         return replicas[self.below(len(replicas))]
 
-
-class Cheapest:
-    """The replicas that share the lowest cost offered so far."""
-
-    def __init__(self) -> None:
-        self.replicas: list[Replica] = []
-        self._cost = 0.0
-
-    def beats(self, cost: float) -> bool:
-        return self._cost < cost and len(self.replicas) > 0
-
-    def offer(self, replica: Replica, cost: float) -> None:
-        if cost < self._cost or not self.replicas:
-            self._cost = cost
-            self.replicas = [replica]
-        elif cost == self._cost:
-            self.replicas.append(replica)
+    def number_in(self, replicas: int) -> int:
+        """One of a set. It is found by halving: so many of the set have higher numbers."""
+        count = replicas.bit_count()
+        higher = count - 1 - int(self.below(count))
+        number = 0
+        while higher:
+            half = replicas.bit_length() >> 1
+            upper = replicas >> half
+            count = upper.bit_count()
+            if higher < count:
+                replicas = upper
+                number += half
+            else:
+                replicas ^= upper << half
+                higher -= count
+        return number + replicas.bit_length() - 1

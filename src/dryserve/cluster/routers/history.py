@@ -2,6 +2,7 @@
 
 from mypy_extensions import i64
 
+from dryserve.cluster.routers.ranking import Matches, only
 from dryserve.workload.request import Run
 
 
@@ -15,6 +16,7 @@ class _Node:
         self.end = end
         self.children: dict[Run, _Node] = {}
         self.holds: dict[int, _Hold] = {}  # by replica, the first to be sent it first
+        self.holders = 0  # the same replicas as a set
 
 
 class _Hold:
@@ -63,17 +65,14 @@ class History:
             return matched, number
         return 0, -1
 
-    def matches(self, runs: list[Run], tokens: i64) -> dict[int, int]:
-        """How many of the first `tokens` each replica was sent, if any."""
+    def matches(self, runs: list[Run], tokens: i64, among: int) -> list[tuple[int, int]]:
+        """A set of replicas by how many of the first `tokens` they were sent, as `Matches.levels` gives it."""
         node, matched = self._find(runs, tokens)
-        found: dict[int, int] = {}
+        found = Matches(among)
         while node.parent is not None:
-            if len(node.holds) > len(found):
-                for number in node.holds:
-                    if number not in found:
-                        found[number] = min(matched, node.end)
+            found.add(min(matched, node.end), node.holders)
             node = node.parent
-        return found
+        return found.levels()
 
     def record(self, runs: list[Run], tokens: i64, number: int, now: int) -> None:
         ring = self._rings.get(number)
@@ -86,6 +85,7 @@ class History:
             if hold is None:
                 hold = _Hold(node, now)
                 node.holds[number] = hold
+                node.holders |= only(number)
                 ring.tokens += node.end - node.start
             else:
                 hold.sent_at = now
@@ -156,6 +156,7 @@ class History:
         upper.children[lower.run] = lower
         lower.parent = upper
         lower.start = token
+        upper.holders = lower.holders
         for number, hold in lower.holds.items():
             copy = _Hold(upper, hold.sent_at)
             copy.follow(hold)
@@ -167,6 +168,7 @@ class History:
         hold.unlink()
         ring.tokens -= node.end - node.start
         del node.holds[number]
+        node.holders ^= only(number)
         if not node.holds:
             assert node.parent is not None
             del node.parent.children[node.run]

@@ -1,15 +1,21 @@
 """Routers that do not look at the prompt."""
 
 from dryserve.cluster.routers.base import Replica, Router
-from dryserve.cluster.routers.dice import Cheapest, Dice
+from dryserve.cluster.routers.dice import Dice
+from dryserve.cluster.routers.ranking import Ranking
 from dryserve.workload.request import Request
 
 
-def least_loaded(replicas: list[Replica], dice: Dice) -> Replica:
-    least = Cheapest()
-    for replica in replicas:
-        least.offer(replica, float(replica.load))
-    return dice.among(least.replicas)
+class RoundRobin(Router):
+    def __init__(self) -> None:
+        super().__init__(False)
+        self._turn = 0
+
+    def route(self, request: Request, replicas: list[Replica], now: int) -> Replica:
+        if self._turn >= len(replicas):
+            self._turn = 0
+        self._turn += 1
+        return replicas[self._turn - 1]
 
 
 class AtRandom(Router):
@@ -25,9 +31,30 @@ class LeastLoaded(Router):
     def __init__(self, dice: Dice) -> None:
         super().__init__(True)
         self._dice = dice
+        self._loads = Ranking()
 
     def route(self, request: Request, replicas: list[Replica], now: int) -> Replica:
-        return least_loaded(replicas, self._dice)
+        return self._take(self._least_loaded())
+
+    def joined(self, replica: Replica) -> None:
+        super().joined(replica)
+        self._loads.place(replica.number, 0.0)
+
+    def ended(self, request: Request, replica: Replica) -> None:
+        if self.serves(replica):
+            self._loads.place(replica.number, float(replica.load))
+
+    def left(self, replica: Replica) -> None:
+        super().left(replica)
+        self._loads.remove(replica.number)
+
+    def _least_loaded(self) -> int:
+        return self._dice.number_in(self._loads.replicas[self._loads.costs[0]])
+
+    def _take(self, number: int) -> Replica:
+        replica = self.by_number[number]
+        self._loads.place(number, float(replica.load + 1))
+        return replica
 
 
 class PowerOfTwo(Router):

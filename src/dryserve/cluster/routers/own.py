@@ -92,20 +92,26 @@ class OwnRouter(Router):
         self.now = 0
         self._name: str = type(router).__name__
         self._route: Callable[[RequestView, tuple[ReplicaView, ...]], object] = router.route
-        self._views: dict[Replica, ReplicaView] = {}
+        self._views: dict[int, ReplicaView] = {}
+        self._offered: tuple[ReplicaView, ...] = ()  # made anew when a replica has joined or left
 
     def route(self, request: Request, replicas: list[Replica], now: int) -> Replica:
         self.now = now
-        for replica in replicas:
-            if replica not in self._views:
-                self._views[replica] = ReplicaView(replica, self)
-        answer = self._route(RequestView(request, now), tuple([self._views[replica] for replica in replicas]))
-        is_number = isinstance(answer, Integral) and not isinstance(answer, bool)
-        for replica in replicas:
-            if answer is self._views[replica] or (is_number and answer == int(replica.number)):
-                return replica
+        self._offered = self._offered or tuple([self._views[replica.number] for replica in replicas])
+        answer = self._route(RequestView(request, now), self._offered)
+        if isinstance(answer, ReplicaView) and self._views.get(answer.number) is answer:
+            return self.by_number[answer.number]
+        if isinstance(answer, Integral) and not isinstance(answer, bool) and int(answer) in self.by_number:
+            return self.by_number[int(answer)]
         shown = "a replica that is not among them" if isinstance(answer, ReplicaView) else repr(answer)[:60]
         raise InputError(f"{self._name}.route must return one of the replicas it is given, or its number, not {shown}.")
 
+    def joined(self, replica: Replica) -> None:
+        super().joined(replica)
+        self._views[replica.number] = ReplicaView(replica, self)
+        self._offered = ()
+
     def left(self, replica: Replica) -> None:
-        self._views.pop(replica, None)
+        super().left(replica)
+        del self._views[replica.number]
+        self._offered = ()

@@ -80,6 +80,15 @@ RouterSpec = (
 )
 
 
+class Caches(Struct, frozen=True):
+    """What a router knows of each replica's."""
+
+    page_size: int
+    kv_tokens: int
+    host_tier: bool = False
+    storage_tier: bool = False  # which all replicas share
+
+
 def settings_of(spec: RouterSpec) -> Named:
     """A bare name stands for that router's defaults."""
     if isinstance(spec, str):
