@@ -1,3 +1,5 @@
+from random import Random
+
 import numpy
 import pytest
 from hypothesis import given, settings
@@ -33,6 +35,15 @@ def test_past_its_limit_it_stays_within_one_part_in_8192(drawn):
     found, expected = both(drawn, Distribution(3))
     assert found.pop("std") == pytest.approx(expected.pop("std"), abs=expected["p99"] / 8192 + 1)
     assert found == pytest.approx(expected, rel=1 / 8192, abs=1)
+
+
+@pytest.mark.parametrize("heavy", [1, 100_000])
+def test_many_sequences_give_the_same_even_where_a_sample_misses_most_of_the_values(heavy):
+    draw = Random(0).randrange
+    drawn = [(draw(10**6), draw(3) * 500, 1 + draw(4), 1 + draw(2)) for _ in range(16_000)]
+    drawn[1] = (200_000, 1, heavy, 1)
+    found, expected = both(drawn, Distribution())
+    assert found == pytest.approx(expected, rel=1e-11, abs=1e-3)
 
 
 def test_nothing_has_no_statistics():

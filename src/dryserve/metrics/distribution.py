@@ -11,6 +11,9 @@ STATISTICS: Final = ("mean", "median", "std", "p90", "p95", "p99")
 _FIELDS: Final = 4  # first, slope, terms, copies
 _EXACT_SEQUENCES: Final = 1 << 21
 _BUCKET_BITS: Final = 14
+_STRIDE: Final = 61  # between the sequences of a sample; a prime, so as to fall in with no pattern
+_SMALLEST_SAMPLE: Final = 256
+_BEYOND: Final = 1 << 62
 
 
 class Distribution:
@@ -29,7 +32,7 @@ class Distribution:
         if terms == 1 and last >= 0 and self._sequences[last] == first and self._sequences[last + 2] == 1:
             self._sequences[last + 3] += copies
             return
-        self._sequences = append(append(append(append(self._sequences, first), slope), terms), copies)
+        self._sequences = _append(self._sequences, first, slope, terms, copies)
         if len(self._sequences) > self._room:
             self._buckets = self._buckets or _Buckets()
             self._buckets.add(self._sequences)
@@ -42,13 +45,11 @@ class Distribution:
         sequences = self._sequences if self._buckets is None else self._buckets.beside(self._sequences)
         mean, deviation = _moments(sequences, self.count)
         found = {"mean": mean, "std": deviation}
-        last = self.count - 1
-        ranks = sorted({min(last * percent // 100 + up, last) for _, percent in PERCENTILES for up in (0, 1)})
-        values: dict[int, int] = {}
-        _select(sequences, 0, [int(rank) for rank in ranks], values)
+        last = int(self.count) - 1
+        values = _values(sequences, [last * percent // 100 for _, percent in PERCENTILES], last)
         for name, percent in PERCENTILES:
-            rank, part = divmod(int(last) * percent, 100)
-            found[name] = values[rank] + (values[min(rank + 1, int(last))] - values[rank]) * part / 100
+            rank, part = divmod(last * percent, 100)
+            found[name] = values[rank] + (values[min(rank + 1, last)] - values[rank]) * part / 100
         return {name: round(found[name] / unit, 9) for name in STATISTICS}
 
 
@@ -66,6 +67,46 @@ def _moments(sequences: vec[i64], count: i64) -> tuple[float, float]:
     return float(origin) + shift, sqrt(max(squares / float(count) - shift * shift, 0.0))
 
 
+class _Part:
+    """Some of the values: `count` of them, with `skipped` others below."""
+
+    def __init__(self, sequences: vec[i64], skipped: i64, count: i64) -> None:
+        self.sequences = sequences
+        self.skipped = skipped
+        self.count = count
+
+
+def _values(sequences: vec[i64], ranks: list[int], last: int) -> dict[int, int]:
+    """The values at these ranks and at those that follow them, up to the `last`.
+
+    Among many sequences a sample tells roughly where a rank lies, so one pass drops most of them.
+    """
+    values: dict[int, int] = {}
+    if len(sequences) >= _SMALLEST_SAMPLE * _STRIDE * _FIELDS:
+        sample = _sample(sequences)
+        size, margin = int(sample.count), 4 / sqrt(len(sample.sequences) / _FIELDS)
+        for rank in ranks:
+            ends = [min(max(int((rank / last + off) * size), 0), size - 1) for off in (-margin, margin)]
+            bounds: dict[int, int] = {}
+            _select(sample.sequences, 0, ends, bounds)
+            near = _between(sequences, bounds[ends[0]], bounds[ends[1]] + 1)
+            if near.skipped <= rank < near.skipped + near.count - 1:
+                _select(near.sequences, near.skipped, [rank, rank + 1], values)
+    missing = sorted({min(rank + up, last) for rank in ranks for up in (0, 1)} - set(values))
+    if missing:
+        _select(sequences, 0, missing, values)
+    return values
+
+
+def _sample(sequences: vec[i64]) -> _Part:
+    kept = vec[i64]()
+    count: i64 = 0
+    for at in range(0, len(sequences), _STRIDE * _FIELDS):
+        kept = _append(kept, sequences[at], sequences[at + 1], sequences[at + 2], sequences[at + 3])
+        count += sequences[at + 2] * sequences[at + 3]
+    return _Part(kept, 0, count)
+
+
 def _select(sequences: vec[i64], skipped: i64, ranks: list[int], values: dict[int, int]) -> None:
     """Quickselect of several ranks at once. `skipped` values lie below all of these sequences."""
     pivot = _pivot(sequences)
@@ -77,9 +118,9 @@ def _select(sequences: vec[i64], skipped: i64, ranks: list[int], values: dict[in
     lower = [rank for rank in ranks if rank < below]
     upper = [rank for rank in ranks if rank >= up_to]
     if lower:
-        _select(_side(sequences, pivot, False), skipped, lower, values)
+        _select(_between(sequences, -_BEYOND, pivot).sequences, skipped, lower, values)
     if upper:
-        _select(_side(sequences, pivot + 1, True), up_to, upper, values)
+        _select(_between(sequences, pivot + 1, _BEYOND).sequences, up_to, upper, values)
 
 
 def _pivot(sequences: vec[i64]) -> i64:
@@ -101,18 +142,27 @@ def _terms_below(sequences: vec[i64], at: i64, bound: i64) -> i64:
     return (bound - first - 1) // slope + 1
 
 
-def _side(sequences: vec[i64], bound: i64, above: bool) -> vec[i64]:
-    """The values below the bound, or else the rest."""
+def _between(sequences: vec[i64], low: i64, high: i64) -> _Part:
+    """The values from `low` up to `high`."""
     kept = vec[i64]()
+    skipped: i64 = 0
+    count: i64 = 0
     for at in range(0, len(sequences), _FIELDS):
-        first, slope = sequences[at], sequences[at + 1]
-        terms = _terms_below(sequences, at, bound)
-        if above:
-            first += slope * terms
-            terms = sequences[at + 2] - terms
-        if terms:
-            kept = append(append(append(append(kept, first), slope), terms), sequences[at + 3])
-    return kept
+        first, slope, terms, copies = sequences[at], sequences[at + 1], sequences[at + 2], sequences[at + 3]
+        if first + slope * (terms - 1) < low:
+            skipped += terms * copies
+        elif first < high:
+            before = _terms_below(sequences, at, low)
+            terms = _terms_below(sequences, at, high) - before
+            skipped += before * copies
+            count += terms * copies
+            if terms:
+                kept = _append(kept, first + slope * before, slope, terms, copies)
+    return _Part(kept, skipped, count)
+
+
+def _append(sequences: vec[i64], first: i64, slope: i64, terms: i64, copies: i64) -> vec[i64]:
+    return append(append(append(append(sequences, first), slope), terms), copies)
 
 
 class _Buckets:
@@ -125,10 +175,12 @@ class _Buckets:
         self._used = vec[i64]()
 
     def add(self, sequences: vec[i64]) -> None:
+        shift: i64 = 0  # the bits that a value drops, which are mostly as many as the last one's
         for at in range(0, len(sequences), _FIELDS):
             slope = sequences[at + 1]
             done: i64 = 0
-            shift: i64 = 0
+            while shift and sequences[at] >> (shift - 1) >> _BUCKET_BITS == 0:
+                shift -= 1
             while done < sequences[at + 2]:
                 first = sequences[at] + slope * done
                 while first >> shift >> _BUCKET_BITS:
@@ -147,5 +199,5 @@ class _Buckets:
         joined = sequences[:]
         for bucket in self._used:
             count = self._counts[bucket]
-            joined = append(append(append(append(joined, round(self._totals[bucket] / float(count))), 0), 1), count)
+            joined = _append(joined, round(self._totals[bucket] / float(count)), 0, 1, count)
         return joined

@@ -31,7 +31,22 @@ STATUSES: Final = (
     "no-replica",
 )
 
-# The columns of requests.csv with times in nanoseconds; then hits from the host and from storage, class and program.
+# Where each figure stands in a row. Times are in nanoseconds. Up to E2E they are the columns of requests.csv.
+INDEX: Final = 0
+STATUS: Final = 1
+REPLICA: Final = 2
+ARRIVAL: Final = 3
+INPUT: Final = 4
+OUTPUT: Final = 5
+CACHED: Final = 6
+PREEMPTIONS: Final = 7
+QUEUE: Final = 8
+TTFT: Final = 9
+E2E: Final = 10
+FROM_HOST: Final = 11
+FROM_STORAGE: Final = 12
+GROUP: Final = 13
+PROGRAM: Final = 14
 WIDTH: Final = 15
 UNKNOWN: Final = -1
 
@@ -117,7 +132,8 @@ class Results:
         if self.sampled and at in self.sampled:
             return self.sampled[at][1]
         table = self.table
-        return float(table[at + 10] - table[at + 9]) / float(table[at + 5] - 1) if table[at + 5] > 1 else -1.0
+        gaps = table[at + OUTPUT] - 1
+        return float(table[at + E2E] - table[at + TTFT]) / float(gaps) if gaps > 0 else -1.0
 
     def add_task(self, group: int, duration: int) -> None:
         for key in (UNKNOWN, group):  # the first stands for all classes
@@ -137,7 +153,7 @@ class Results:
         """Where each request's row starts in the table, in the workload's order."""
         starts = [0] * self.size
         for at in range(0, len(self.table), WIDTH):
-            starts[self.table[at]] = at
+            starts[self.table[at + INDEX]] = at
         return starts
 
 

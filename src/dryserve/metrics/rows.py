@@ -5,7 +5,25 @@ from typing import Any, Final
 
 from mypy_extensions import i64
 
-from dryserve.metrics.results import STATUSES, UNKNOWN, WIDTH, Results
+from dryserve.metrics.results import (
+    ARRIVAL,
+    CACHED,
+    E2E,
+    GROUP,
+    INDEX,
+    INPUT,
+    OUTPUT,
+    PREEMPTIONS,
+    PROGRAM,
+    QUEUE,
+    REPLICA,
+    STATUS,
+    STATUSES,
+    TTFT,
+    UNKNOWN,
+    WIDTH,
+    Results,
+)
 
 HEADER: Final = (
     "request",
@@ -25,40 +43,71 @@ HEADER: Final = (
 def csv_lines(results: Results) -> Iterator[str]:
     """Times are exact decimals, and empty for what never happened."""
     table = results.table
-    classes = [f",{_cell(name)}" for name in results.classes] or [""]
+    classes = [_cell(name) for name in results.classes]
     programs = _has_programs(results)
     more = ["class"] * bool(results.classes) + ["program"] * programs + ["n", "tpot_ms"] * bool(results.sampled)
     yield ",".join([*HEADER, *more]) + "\n"
     for at in results.order():
-        yield (
-            f"{table[at]},{STATUSES[table[at + 1]]},{_count(table[at + 2])},{_decimal(table[at + 3], 9)},"
-            f"{table[at + 4]},{table[at + 5]},{table[at + 6]},{table[at + 7]},"
-            f"{_decimal(table[at + 8], 6)},{_decimal(table[at + 9], 6)},{_decimal(table[at + 10], 6)}"
-            f"{classes[table[at + 13]]}{',' + _count(table[at + 14]) if programs else ''}"
-            f"{_sample_cells(results, at) if results.sampled else ''}\n"
-        )
+        cells = [
+            str(table[at + INDEX]),
+            STATUSES[table[at + STATUS]],
+            _count(table[at + REPLICA]),
+            _decimal(table[at + ARRIVAL], 9),
+            str(table[at + INPUT]),
+            str(table[at + OUTPUT]),
+            str(table[at + CACHED]),
+            str(table[at + PREEMPTIONS]),
+            _decimal(table[at + QUEUE], 6),
+            _decimal(table[at + TTFT], 6),
+            _decimal(table[at + E2E], 6),
+        ]
+        if classes:
+            cells.append(classes[table[at + GROUP]])
+        if programs:
+            cells.append(_count(table[at + PROGRAM]))
+        if results.sampled:
+            samples, tpot = _samples(results, at)
+            cells += [str(samples), _decimal(tpot, 6)]
+        yield ",".join(cells) + "\n"
 
 
 def request_rows(results: Results) -> list[dict[str, Any]]:
-    rows = []
     programs = _has_programs(results)
-    for at in results.order():
-        row: dict[str, Any] = {name: results.table[at + column] for column, name in enumerate(HEADER)}
-        row["status"] = STATUSES[row["status"]]
-        row["arrival_s"] /= 1e9
-        for name in HEADER[-3:]:
-            row[name] = None if row[name] == UNKNOWN else row[name] / 1e6
-        if row["replica"] == UNKNOWN:
-            row["replica"] = None
-        if results.classes:
-            row["class"] = results.classes[results.table[at + 13]]
-        if programs:
-            row["program"] = None if results.table[at + 14] == UNKNOWN else results.table[at + 14]
-        if results.sampled:
-            samples, tpot = _samples(results, at)
-            row |= {"n": samples, "tpot_ms": None if tpot == UNKNOWN else tpot / 1e6}
-        rows.append(row)
-    return rows
+    return [request_row(results, at, programs) for at in results.order()]
+
+
+def request_row(results: Results, at: i64, programs: bool = False) -> dict[str, Any]:
+    """Of the row that starts at `at`. With `programs` it has that key even if it belongs to none."""
+    table = results.table
+    row: dict[str, Any] = {
+        "request": table[at + INDEX],
+        "status": STATUSES[table[at + STATUS]],
+        "replica": _known(table[at + REPLICA]),
+        "arrival_s": float(table[at + ARRIVAL]) / 1e9,
+        "input_tokens": table[at + INPUT],
+        "output_tokens": table[at + OUTPUT],
+        "cached_tokens": table[at + CACHED],
+        "preemptions": table[at + PREEMPTIONS],
+        "queue_ms": _ms(table[at + QUEUE]),
+        "ttft_ms": _ms(table[at + TTFT]),
+        "e2e_ms": _ms(table[at + E2E]),
+    }
+    if results.classes:
+        row["class"] = results.classes[table[at + GROUP]]
+    if programs or table[at + PROGRAM] != UNKNOWN:
+        row["program"] = _known(table[at + PROGRAM])
+    if results.sampled:
+        samples, tpot = _samples(results, at)
+        row |= {"n": samples, "tpot_ms": _ms(tpot)}
+    return row
+
+
+def _known(value: i64) -> int | None:
+    return None if value == UNKNOWN else int(value)
+
+
+def _ms(nanoseconds: i64) -> float | None:
+    return None if nanoseconds == UNKNOWN else float(nanoseconds) / 1e6
 
 
 def _samples(results: Results, at: int) -> tuple[int, int]:
@@ -66,13 +115,8 @@ def _samples(results: Results, at: int) -> tuple[int, int]:
     return results.sampled[at][0] if at in results.sampled else 1, round(results.tpot_ns(at))
 
 
-def _sample_cells(results: Results, at: int) -> str:
-    samples, tpot = _samples(results, at)
-    return f",{samples},{_decimal(tpot, 6)}"
-
-
 def _has_programs(results: Results) -> bool:
-    return any(results.table[at] != UNKNOWN for at in range(14, len(results.table), WIDTH))
+    return any(results.table[at] != UNKNOWN for at in range(PROGRAM, len(results.table), WIDTH))
 
 
 def _cell(text: str) -> str:

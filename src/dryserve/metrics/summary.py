@@ -5,7 +5,25 @@ from typing import Any
 from mypy_extensions import i64
 
 from dryserve.metrics.distribution import Distribution
-from dryserve.metrics.results import COMPLETED, NO_TOKENS, STATUSES, UNKNOWN, WIDTH, Results
+from dryserve.metrics.results import (
+    CACHED,
+    COMPLETED,
+    E2E,
+    FROM_HOST,
+    FROM_STORAGE,
+    GROUP,
+    INPUT,
+    NO_TOKENS,
+    OUTPUT,
+    PREEMPTIONS,
+    QUEUE,
+    STATUS,
+    STATUSES,
+    TTFT,
+    UNKNOWN,
+    WIDTH,
+    Results,
+)
 from dryserve.units import MS, NS, SECOND
 
 
@@ -21,9 +39,9 @@ class Targets:
     def met_by(self, results: Results, at: i64) -> bool:
         """For the row that starts at `at`."""
         table = results.table
-        ttft, e2e = table[at + 9], table[at + 10]
+        ttft, e2e = table[at + TTFT], table[at + E2E]
         return (
-            table[at + 1] == COMPLETED
+            table[at + STATUS] == COMPLETED
             and float(ttft) / 1e6 <= self.ttft_ms
             and results.tpot_ns(at) / 1e6 <= self.tpot_ms
             and float(e2e) / 1e6 <= self.e2e_ms
@@ -51,22 +69,22 @@ class _Totals:
     def _add(self, results: Results, targets_by_class: list[Targets | None], group: i64) -> None:
         table = results.table
         for at in range(0, len(table), WIDTH):
-            if group != UNKNOWN and table[at + 13] != group:
+            if group != UNKNOWN and table[at + GROUP] != group:
                 continue
-            targets = targets_by_class[table[at + 13]]
+            targets = targets_by_class[table[at + GROUP]]
             self.requests += 1
-            self.judged += 0 if targets is None or table[at + 1] == NO_TOKENS else 1
-            self.statuses[table[at + 1]] += 1
-            self.preemptions += table[at + 7]
-            if table[at + 1] != COMPLETED:
+            self.judged += 0 if targets is None or table[at + STATUS] == NO_TOKENS else 1
+            self.statuses[table[at + STATUS]] += 1
+            self.preemptions += table[at + PREEMPTIONS]
+            if table[at + STATUS] != COMPLETED:
                 continue
-            tokens, ttft, e2e = table[at + 5], table[at + 9], table[at + 10]
-            self.input_tokens += table[at + 4]
+            tokens, ttft, e2e = table[at + OUTPUT], table[at + TTFT], table[at + E2E]
+            self.input_tokens += table[at + INPUT]
             self.output_tokens += tokens
-            self.cached_tokens += table[at + 6]
-            self.host_tokens += table[at + 11]
-            self.storage_tokens += table[at + 12]
-            self.queue.add(table[at + 8])
+            self.cached_tokens += table[at + CACHED]
+            self.host_tokens += table[at + FROM_HOST]
+            self.storage_tokens += table[at + FROM_STORAGE]
+            self.queue.add(table[at + QUEUE])
             self.ttft.add(ttft)
             self.e2e.add(e2e)
             tpot = results.tpot_ns(at)

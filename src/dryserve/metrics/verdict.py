@@ -4,7 +4,20 @@ from typing import Final
 
 from mypy_extensions import i64
 
-from dryserve.metrics.results import CANCELLED, COMPLETED, NO_TOKENS, TIMED_OUT, WIDTH, Results
+from dryserve.metrics.results import (
+    ARRIVAL,
+    CANCELLED,
+    COMPLETED,
+    E2E,
+    GROUP,
+    NO_TOKENS,
+    STATUS,
+    TIMED_OUT,
+    TTFT,
+    UNKNOWN,
+    WIDTH,
+    Results,
+)
 from dryserve.metrics.summary import Targets
 
 NOT_REFUSED: Final = (COMPLETED, CANCELLED, TIMED_OUT, NO_TOKENS)  # the last is a failed row of a log
@@ -17,7 +30,7 @@ _GROWTH: Final = 0.01  # of the wait, for each second that passes
 def refusals(results: Results) -> int:
     """Requests that the deployment turned away, as against those whose clients left."""
     count = 0
-    for at in range(1, len(results.table), WIDTH):
+    for at in range(STATUS, len(results.table), WIDTH):
         status = results.table[at]
         if status not in NOT_REFUSED:
             count += 1
@@ -30,8 +43,8 @@ def worst_hour(results: Results, targets: Targets, group: i64) -> float | None:
     sent: dict[int, int] = {}
     good: dict[int, int] = {}
     for at in range(0, len(table), WIDTH):
-        if table[at + 13] == group and table[at + 1] != NO_TOKENS:
-            minute = int(table[at + 3] // _MINUTE_NS)
+        if table[at + GROUP] == group and table[at + STATUS] != NO_TOKENS:
+            minute = int(table[at + ARRIVAL] // _MINUTE_NS)
             sent[minute] = sent.get(minute, 0) + 1
             if targets.met_by(results, at):
                 good[minute] = good.get(minute, 0) + 1
@@ -56,13 +69,13 @@ def queue_grows(results: Results) -> bool:
     """Whether the wait for a first token rises through each fifth of the arrivals after the first, and steeply."""
     table = results.table
     last: i64 = 0
-    for at in range(3, len(table), WIDTH):
+    for at in range(ARRIVAL, len(table), WIDTH):
         last = max(last, table[at])
     part = last // _PARTS + 1
     waits, counts = [0.0] * _PARTS, [0] * _PARTS
     for at in range(0, len(table), WIDTH):
-        number = table[at + 3] // part
-        waits[number] += float(table[at + 9] if table[at + 9] >= 0 else table[at + 10])
+        number = table[at + ARRIVAL] // part
+        waits[number] += float(table[at + E2E] if table[at + TTFT] == UNKNOWN else table[at + TTFT])
         counts[number] += 1
     if min(counts) < 5:
         return False
