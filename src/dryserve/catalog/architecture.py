@@ -10,7 +10,7 @@ from msgspec import Struct
 from dryserve.catalog import layers
 from dryserve.catalog.config import TextConfig
 from dryserve.catalog.model import LayerGroup, Model, Precision
-from dryserve.catalog.precision import resolve_dtype, resolve_kv_dtype
+from dryserve.catalog.precision import FP32, resolve_dtype, resolve_kv_dtype
 from dryserve.catalog.quantization import Quantization, read_quantization
 from dryserve.catalog.tables import explain, read_table
 from dryserve.catalog.towers import vision_tower
@@ -139,7 +139,7 @@ def _groups(text: TextConfig, quantized: Quantization, dtype: Precision) -> tupl
     if not any(attention.cached_values(1) for attention, _, _ in counts):
         raise msgspec.ValidationError("no layer has attention with a KV cache")
     groups = [
-        LayerGroup(count, attention, mlp, {"router": dtype, **dict(precisions)})
+        LayerGroup(count, attention, mlp, {"router": FP32 if text.fp32_router else dtype, **dict(precisions)})
         for (attention, mlp, precisions), count in counts.items()
     ]
     places = {kind: place for place, kind in enumerate(counts)}

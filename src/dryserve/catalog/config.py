@@ -100,4 +100,6 @@ class TextConfig(Struct, kw_only=True):
     mlp_layer_types: list[str] | None = None
     # From families.json
     half_layers: bool = False  # a layer is a mixer, attention or an MLP, and MLPs have no gate
+    joint_norm: bool = False  # queries and keys are normalised over all heads
+    fp32_router: bool = False
     modules: dict[str, str] = {}  # the names in quantisation configs, where they are not the usual ones

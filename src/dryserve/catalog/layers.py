@@ -50,7 +50,7 @@ def attention(text: TextConfig, layer: int) -> Attention:
         kv_heads = max(1, heads // (text.block_configs[layer].attention.n_heads_in_group or 1))
     if not _is_local(text, layer):
         kv_heads, head_dim = text.num_global_key_value_heads or kv_heads, text.global_head_dim or head_dim
-    return GroupedAttention(heads, kv_heads, head_dim, _window(text, layer), text.attn_output_gate)
+    return GroupedAttention(heads, kv_heads, head_dim, _window(text, layer), text.attn_output_gate, text.joint_norm)
 
 
 def _absent(part: BlockPart) -> bool:

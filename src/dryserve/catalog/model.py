@@ -40,6 +40,7 @@ class GroupedAttention(Struct, frozen=True):
     head_dim: int
     window: int = 0
     output_gate: bool = False  # as wide as the queries, and projected with them
+    joint_norm: bool = False  # whether queries and keys are normalised over all heads, and so over all ranks
 
     def cached_values(self, tp: int) -> int:
         """What one rank keeps for a token. Past one rank for each KV head, the heads are replicated."""
