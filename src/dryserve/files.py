@@ -23,12 +23,14 @@ def read_bytes(path: str, most_mib: int, kind: str, remedy: str = "Is it the rig
     pieces: list[bytes] = []
     try:
         with open(path, "rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > most_mib * MIB
             # A piece at a time: one read would reserve the whole limit, and a pipe has no size to ask for.
-            while len(pieces) <= most_mib and (piece := file.read(MIB)):
+            while not too_large and (piece := file.read(MIB)):
                 pieces.append(piece)
+                too_large = len(pieces) > most_mib
     except (OSError, ValueError) as error:
         raise unreadable(path, error) from None
-    if len(pieces) > most_mib:
+    if too_large:
         raise InputError(f"{path}: is larger than {most_mib} MiB, the limit for {kind}. {remedy}")
     return b"".join(pieces)
 
