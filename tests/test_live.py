@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dryserve
-from dryserve.live import Live
+from dryserve.live import Ask, Live
 from dryserve.metrics.results import STATUSES
 from dryserve.scenario.load import load_scenario
 from dryserve.units import MS, NEVER, SECOND
@@ -27,6 +27,10 @@ def start(serve=VLLM, keep=True, **keys):
     return Live(load_scenario({"gpu": "h100-sxm", "serve": serve} | keys), FILLER, keep)
 
 
+def submit(live, now, prompt, max_tokens, **more):
+    return live.submit(now, Ask(prompt=list(prompt), max_tokens=max_tokens, **more))
+
+
 def drain(live):
     """The time and the tokens so far at each piece of news."""
     news = []
@@ -41,9 +45,9 @@ def drain(live):
 def test_a_request_keeps_its_time_while_it_is_tokenized(serve, samples, keys):
     def times(late):
         live = start(serve, **keys)
-        calls = [live.submit(0, range(10), 50)]
+        calls = [submit(live, 0, range(10), 50)]
         live.advance(100 * MS + late)
-        calls.append(live.submit(100 * MS, range(900), 5, samples=samples))
+        calls.append(submit(live, 100 * MS, range(900), 5, samples=samples))
         drain(live)
         return [(call.outcome.arrived_at, call.outcome.first_token_at, call.ended_at) for call in calls]
 
@@ -54,7 +58,7 @@ def test_a_request_keeps_its_time_while_it_is_tokenized(serve, samples, keys):
 
 def test_tokens_go_out_as_each_step_ends():
     live = start(VLLM + " --no-async-scheduling", step_time={"base_us": 1000})
-    call = live.submit(7 * SECOND, range(10), 3)
+    call = submit(live, 7 * SECOND, range(10), 3)
     assert drain(live) == [(7 * SECOND + step * MS, step) for step in (1, 2, 3)]
     assert (STATUSES[call.status], call.stopped, len(call.answer)) == ("completed", False, 3)
 
@@ -67,7 +71,7 @@ def test_it_gives_the_result_of_a_run_on_the_same_requests(serve, keys, tmp_path
     serve += " --tensor-parallel-size 2"
     live = start(serve, **keys)
     for index, (at_ms, prompt, answer) in enumerate(rows):
-        live.submit(SECOND + at_ms * MS, [index] * prompt, answer)
+        submit(live, SECOND + at_ms * MS, [index] * prompt, answer)
     drain(live)
     trace = tmp_path / "trace.jsonl"
     names = ("timestamp", "input_length", "output_length")
@@ -83,7 +87,7 @@ def test_an_answer_that_is_sent_back_hits_unless_the_cache_was_flushed_or_is_sal
     live = start(serve)
 
     def ask(prompt, **options):
-        call = live.submit(0, prompt, 65, **options)
+        call = submit(live, 0, prompt, 65, **options)
         drain(live)
         return call
 
@@ -103,7 +107,7 @@ def test_an_answer_that_is_sent_back_hits_unless_the_cache_was_flushed_or_is_sal
 @pytest.mark.parametrize("at_ms", [0, 5, 100])
 def test_a_cancelled_request_ends_and_frees_its_memory(serve, keys, at_ms):
     live = start(serve, **keys)
-    call = live.submit(0, range(500), 400)
+    call = submit(live, 0, range(500), 400)
     live.cancel(call, at_ms * MS)
     drain(live)
     assert STATUSES[call.status] == "cancelled"
@@ -113,8 +117,8 @@ def test_a_cancelled_request_ends_and_frees_its_memory(serve, keys, at_ms):
 
 def test_an_answer_stops_by_itself_as_the_workload_says():
     live = start(workload={"requests": 1, "input_tokens": 1, "output_tokens": 5})
-    calls = [live.submit(0, [1], 9), live.submit(0, [1], 9, ignore_eos=True), live.submit(0, [1], 3)]
-    calls += [start().submit(0, [1], None), live.submit(0, range(1000), 1)]
+    calls = [submit(live, 0, [1], 9), submit(live, 0, [1], 9, ignore_eos=True), submit(live, 0, [1], 3)]
+    calls += [submit(start(), 0, [1], None), submit(live, 0, range(1000), 1)]
     drain(live)
     assert [(call.sent, call.stopped) for call in calls[:3]] == [(5, True), (9, False), (3, False)]
     assert (len(calls[3].answer), STATUSES[calls[4].status]) == (256, "too-long")
@@ -126,7 +130,7 @@ def test_memory_stays_flat_without_results(serve):
 
     def grown(requests):
         for _ in range(requests):
-            live.submit(0, [random.randrange(5), *random.choices(range(99), k=99)], 3)
+            submit(live, 0, [random.randrange(5), *random.choices(range(99), k=99)], 3)
             drain(live)
         gc.collect()
         return tracemalloc.get_traced_memory()[0]

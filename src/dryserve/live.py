@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from msgspec import Struct
+
 from dryserve.cluster.changes import run_to_the_end
 from dryserve.cluster.pool import Member, Owner
 from dryserve.deployment.deploy import Deployment, deploy
@@ -25,6 +27,19 @@ from dryserve.workload.tokens import TokenTree
 DEFAULT_ANSWER_TOKENS = 256
 _LEAST_WAIT = 200 * US  # a busy network is always due
 _MOST_REMEMBERED = 1 << 26  # tokens
+
+
+class Ask(Struct, kw_only=True):
+    """One prompt that a client wants answered, whichever API it came by."""
+
+    prompt: list[int]
+    max_tokens: int | None
+    ignore_eos: bool = False
+    priority: int = 0
+    routing_key: str = ""
+    salt: str = ""
+    samples: int = 1
+    extras: Extras | None = None
 
 
 class Call:
@@ -110,36 +125,20 @@ class Live:
         self._sent = self._now = 0
         self._origin: int | None = None
 
-    def submit(
-        self,
-        now: int,
-        prompt: Sequence[int],
-        max_tokens: int | None,
-        *,
-        ignore_eos: bool = False,
-        priority: int = 0,
-        routing_key: str = "",
-        salt: str = "",
-        samples: int = 1,
-        extras: Extras | None = None,
-    ) -> Call:
-        """An answer has `max_tokens`, or fewer if the scenario's workload has `output_tokens` and EOS counts."""
+    def submit(self, now: int, ask: Ask) -> Call:
+        """The call of its first answer."""
         if self._origin is None:
             self._origin = now
+        prompt = ask.prompt
         now = self._arrival(now - self._origin, self._run(now), len(prompt))
         room = self.context_length - len(prompt)
-        cap = max(room, 1) if max_tokens is None else min(max_tokens, self.context_length + 1)
-        length = cap
-        if self._lengths and not ignore_eos:
-            length = min(self._lengths.draw(), cap)
-        elif max_tokens is None and not ignore_eos:
-            length = min(DEFAULT_ANSWER_TOKENS, cap)
-        fits = len(prompt) > 0 and room > 0 and length > 0
-        scope = repr((extras.adapter if extras else "", salt))
-        made = [self._texts.add(prompt, min(length, room), scope) if fits else (Run(), []) for _ in range(samples)]
+        length, cap = self._answer_length(ask, room)
+        fits = len(prompt) > 0 and room > 0
+        scope = repr((ask.extras.adapter if ask.extras else "", ask.salt))
+        made = [self._texts.add(prompt, min(length, room), scope) if fits else (Run(), []) for _ in range(ask.samples)]
         request = Forked(self._sent, now // NS, [text for text, _ in made], len(prompt), length, cap)
-        request.ignore_eos, request.priority, request.routing_key = ignore_eos, priority, routing_key
-        request.sent_at, request.extras = now, extras
+        request.ignore_eos, request.priority, request.routing_key = ask.ignore_eos, ask.priority, ask.routing_key
+        request.sent_at, request.extras = now, ask.extras
         call = self._news.calls[request] = Call(request, made[0][1], now)
         call.others = [Call(request, answer, now) for _, answer in made[1:]]
         self._sent += 1
@@ -188,6 +187,15 @@ class Live:
         run_to_the_end(self._fleet.clock, self._fleet.service, self._results)
         traffic = Traffic([Workload(0, False, True)], [])
         return conclude(self._scenario, self.deployment, self._fleet, self._results, traffic)
+
+    def _answer_length(self, ask: Ask, room: int) -> tuple[int, int]:
+        """And its cap. A prefill samples a token, wanted or not."""
+        cap = max(room if ask.max_tokens is None else min(ask.max_tokens, self.context_length + 1), 1)
+        if ask.ignore_eos:
+            return cap, cap
+        if self._lengths:
+            return min(self._lengths.draw(), cap), cap
+        return min(DEFAULT_ANSWER_TOKENS, cap) if ask.max_tokens is None else cap, cap
 
     def _arrival(self, arrived: int, now: int, prompt: int) -> int:
         """A request that is handed in late keeps its time, as far as the API server would still be busy with it.

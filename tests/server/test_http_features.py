@@ -252,11 +252,10 @@ def test_a_recording_replays_the_features_and_keeps_none_of_their_content(engine
 def test_a_launch_commands_key_does_not_open_a_server_to_the_network(scheduler, command, monkeypatch, capsys):
     """The listener is on loopback, and only said not to be."""
     monkeypatch.delenv("DRYSERVE_API_KEY", raising=False)
-    monkeypatch.setattr("dryserve.server.text.load_text", lambda scenario: Text())
-    for start in ("stock.Launcher", "listening.serve"):
+    monkeypatch.setattr("dryserve.server.fast.load_text", lambda scenario: Text())
+    for start in ("stock.Launcher", "fast._PacedServer"):
         monkeypatch.setattr(f"dryserve.server.{start}", lambda *_: pytest.fail("The server started."))
-    for module in ("stock", "listening"):
-        monkeypatch.setattr(f"dryserve.server.{module}.is_loopback", lambda listener: False)
+    monkeypatch.setattr("dryserve.server.serving.is_loopback", lambda listener: False)
     options = ["--gpu", "h100-sxm", "--port", "0", "--set", f"scheduler={scheduler}"]
     assert main(["serve", *options, "--", command.format("vllm serve Qwen/Qwen3-8B")]) == 2
     message = capsys.readouterr().err

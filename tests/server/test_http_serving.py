@@ -16,8 +16,10 @@ import pytest
 from served import COMMANDS, MODEL, eventually, served
 
 from dryserve.cli.main import main
+from dryserve.errors import InputError
 from dryserve.scenario.load import load_scenario
 from dryserve.server.app import build_app
+from dryserve.server.listening import listen
 from dryserve.server.service import Service
 from dryserve.server.text import Text
 from dryserve.simulation import run
@@ -143,12 +145,18 @@ def test_the_key_guards_all_but_probes(tmp_path, engine, monkeypatch):
 
 
 def test_bad_options_get_one_message(capsys, monkeypatch):
-    monkeypatch.setattr("dryserve.server.text.load_text", lambda scenario: Text())
+    monkeypatch.setattr("dryserve.server.fast.load_text", lambda scenario: Text())
     with socket.create_server(("127.0.0.1", 0)) as taken:
         cases = {"--port": str(taken.getsockname()[1]), "--time-scale": "nan", "--api-key": ""}
         for option, value in cases.items():
             assert main(["serve", "--gpu", "h100-sxm", option, value, "--", COMMANDS["vllm"]]) == 2
             assert option in capsys.readouterr().err
+
+
+def test_an_empty_host_is_not_every_network(monkeypatch):
+    monkeypatch.setattr("socket.create_server", lambda *_, **__: pytest.fail("It listens."))
+    with pytest.raises(InputError, match="--host is empty"):
+        listen("", 0)
 
 
 def test_a_run_imports_no_server():
@@ -161,7 +169,7 @@ def test_a_run_imports_no_server():
 def in_process(text=None, time_scale=1000):
     scenario = {"gpu": "h100-sxm", "serve": f"{COMMANDS['vllm']} --max-num-seqs 1024", "kv_tokens": 40_000}
     service = Service(load_scenario(scenario), text or Text(), time_scale)
-    return service, build_app(service, None, loopback=True)
+    return service, build_app(service, None, local_pages=True)
 
 
 async def post(app, body, heard=lambda message: None):

@@ -1,8 +1,7 @@
 """`dryserve record`."""
 
-import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import closing, suppress
+from contextlib import closing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from dryserve.server.listening import listen
+    from dryserve.server.listening import listen, say
     from dryserve.server.record.file import RecordingFile
     from dryserve.server.record.running import check_no_loop, run_proxy, upstream_url
 
@@ -23,6 +22,5 @@ def main(arguments: Namespace) -> int:
         with closing(RecordingFile(arguments.out)) as file:
             run_proxy(upstream, listener, file)
     lost = f" {file.lost:,} more passed unrecorded." if file.lost else ""
-    with suppress(OSError):
-        print(f"Recorded {file.written:,} requests in {arguments.out}.{lost}", file=sys.stderr)
+    say(f"Recorded {file.written:,} requests in {arguments.out}.{lost}")
     return 0

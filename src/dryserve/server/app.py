@@ -60,9 +60,9 @@ _OPEN = {
 _LOCAL_PAGES = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
 
 
-def build_app(service: Service, api_key: str | None, loopback: bool) -> ASGIApp:
+def build_app(service: Service, api_key: str | None, local_pages: bool) -> ASGIApp:
     """Where only loopback guards the server, pages from other sites may not use it, whatever their name resolves to."""
-    pages = _LOCAL_PAGES if loopback and not api_key else ".*"
+    pages = _LOCAL_PAGES if local_pages else ".*"
     app = _App(service, api_key, pages)
     return CORSMiddleware(app, allow_origin_regex=pages, allow_methods=["*"], allow_headers=["*"])
 

@@ -1,29 +1,11 @@
-"""What a client asks of the simulation, and the answers on their way back."""
+"""An answer on its way to a client."""
 
 from collections.abc import Callable
 
-from msgspec import Struct
-
-from dryserve.live import Call
-from dryserve.workload.request import Extras
-
-
-class Ask(Struct, kw_only=True):
-    """One prompt that a client wants answered, whichever API it came by."""
-
-    prompt: list[int]
-    max_tokens: int | None
-    ignore_eos: bool = False
-    priority: int = 0
-    routing_key: str = ""
-    salt: str = ""
-    samples: int = 1
-    extras: Extras | None = None
+from dryserve.live import Ask, Call
 
 
 class Choice:
-    """An answer on its way to a client."""
-
     __slots__ = ("ask", "call", "closed", "counted", "index", "streams", "token_at", "wake", "written")
 
     def __init__(self, index: int, ask: Ask, call: Call, streams: bool, wake: "Callable[[Choice], None]") -> None:
@@ -40,3 +22,11 @@ class Choice:
     def tokens(self) -> int:
         """How many the client is due by now."""
         return 0 if self.ask.max_tokens == 0 else self.call.sent
+
+    def finish_reason(self) -> str:
+        return "stop" if self.call.stopped else "length"
+
+    def cached_by_tier(self) -> dict[str, int]:
+        outcome = self.call.outcome
+        lower = {"host": outcome.host_tokens, "storage": outcome.storage_tokens}
+        return {"device": outcome.cached_tokens - sum(lower.values())} | lower

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from starlette.types import Receive, Scope, Send
 
+from dryserve.live import Ask
 from dryserve.metrics.results import CANCELLED
 from dryserve.server.bodies import json_response
-from dryserve.server.choices import Ask, Choice
+from dryserve.server.choices import Choice
 from dryserve.server.refusals import Refusal, failure
 from dryserve.server.service import Service
 

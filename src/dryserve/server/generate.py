@@ -8,18 +8,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from dryserve.live import Ask
 from dryserve.server import bodies
 from dryserve.server.bodies import Generate, SamplingParams, event
-from dryserve.server.choices import Ask, Choice
+from dryserve.server.choices import Choice
 from dryserve.server.exchange import DONE, Exchange
 from dryserve.server.images import images_of_prompt, read_image
-from dryserve.server.metrics import cached_by_tier
 from dryserve.server.refusals import Malformed, Refusal
 from dryserve.server.service import Service, routing_key, runs_to_the_cap
 from dryserve.server.speculation import spec_meta
 from dryserve.units import SECOND
 
 _MOST_RIVALS = 20  # of `top_logprobs_num`
+MAX_LOGPROBS = 1 << 22  # in one reply
 
 Value = TypeVar("Value")
 
@@ -74,6 +75,8 @@ class Reply:
         self._schema: str | None = None
         self.asks = service.check(self._ask(place, prompt, key, batched) for place, prompt in enumerate(prompts))
         self._places = [place for place, ask in enumerate(self.asks) for _ in range(ask.samples)]
+        if body.return_logprob and sum(map(self._most_logprobs, self._places)) > MAX_LOGPROBS:
+            raise Refusal(f"One reply may hold {MAX_LOGPROBS} logprobs. Split the request, or raise logprob_start_len.")
         self._batched = batched or len(self._places) > 1
         named = body.rid if len(self._places) == len(prompts) else None
         if isinstance(named, str) and batched:
@@ -104,9 +107,14 @@ class Reply:
         if choice.closed or self._body.return_logprob:
             return event(self._output(choice, tokens))
         text, ids, rest = self._so_far.get(choice.index) or (b"", b"", self._rest(choice))
-        for token in choice.call.answer[choice.written : tokens]:
-            text += self._service.escaped[token]
-            ids += b",%d" % token if ids else b"%d" % token
+        answer, escaped = choice.call.answer, self._service.escaped
+        if tokens == choice.written + 1 and ids:
+            text += escaped[answer[choice.written]]
+            ids += b",%d" % answer[choice.written]
+        else:
+            new = answer[choice.written : tokens]
+            text += b"".join([escaped[token] for token in new])
+            ids += b"," * bool(ids) + msgspec.json.encode(new)[1:-1]
         self._so_far[choice.index] = (b"", b"", rest) if self._incremental else (text, ids, rest)
         return b'data: {"text":"%b","output_ids":[%b],%b%d}}\n\n' % (text, ids, rest, tokens)
 
@@ -130,7 +138,7 @@ class Reply:
 
     def _output(self, choice: Choice, tokens: int) -> dict[str, Any]:
         call = choice.call
-        ids = list(call.answer[choice.written if self._incremental else 0 : tokens])
+        ids = call.answer[choice.written if self._incremental else 0 : tokens]
         meta = self._meta(choice, tokens)
         if choice.closed:
             stopped = call.stopped and tokens
@@ -152,24 +160,36 @@ class Reply:
             "weight_version": "default",
             "num_retractions": outcome.preemptions,
             "cached_tokens": outcome.cached_tokens,
-            "cached_tokens_details": cached_by_tier(choice.call) if outcome.cached_tokens else None,
+            "cached_tokens_details": choice.cached_by_tier() if outcome.cached_tokens else None,
             "completion_tokens": tokens,
         }
 
     def _logprobs(self, choice: Choice, answer: list[int]) -> dict[str, Any]:
         """Filler too, but the same each time, so that a program's `select` has something to choose by."""
-        body, place, prompt = self._body, self._places[choice.index], choice.ask.prompt
-        start = -1 if body.logprob_start_len is None else _pick(body.logprob_start_len, place)
-        asked = prompt[max(start, -1) :]
+        place, prompt = self._places[choice.index], choice.ask.prompt
+        asked = prompt[self._first_logprob(place) :]
         inputs = [self._logprob(token) for token in asked]
         if len(asked) == len(prompt):
             inputs[0][0] = None  # nothing predicts the first token
         found = {"input_token_logprobs": inputs, "output_token_logprobs": [self._logprob(token) for token in answer]}
-        if (count := min(_pick(body.top_logprobs_num or 0, place), _MOST_RIVALS)) > 0:
+        if count := self._top_logprobs(place):
             rivals = [self._logprob(token, -9.0) for token in self._service.text.filler[: count - 1]]
             for side in ("input", "output"):
                 found[f"{side}_top_logprobs"] = [[entry, *rivals] for entry in found[f"{side}_token_logprobs"]]
         return found
+
+    def _first_logprob(self, place: int) -> int:
+        """By default, of the prompt's last token."""
+        start = -1 if self._body.logprob_start_len is None else _pick(self._body.logprob_start_len, place)
+        return start if start >= 0 else len(self.asks[place].prompt) - 1
+
+    def _top_logprobs(self, place: int) -> int:
+        return min(max(_pick(self._body.top_logprobs_num or 0, place), 0), _MOST_RIVALS)
+
+    def _most_logprobs(self, place: int) -> int:
+        ask = self.asks[place]
+        tokens = max(len(ask.prompt) - self._first_logprob(place), 0) + self._service.asked_tokens(ask)
+        return tokens * (1 + self._top_logprobs(place))
 
     def _logprob(self, token: int, base: float = -1.0) -> list[Any]:
         text = self._service.text.decode([token]) if self._body.return_text_in_logprobs else None

@@ -3,14 +3,15 @@
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from typing import Any, cast
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from dryserve.engines.vllm.settings import VllmSettings
-from dryserve.live import Call, Live
+from dryserve.live import Live
 from dryserve.metrics.results import CANCELLED, COMPLETED
 from dryserve.server.choices import Choice
 from dryserve.server.speculation import Verified
@@ -85,7 +86,7 @@ class Metrics:
             served.ttft.add((outcome.first_token_at - outcome.arrived_at) / SECOND)
             served.prompt_tokens += call.request.input_tokens
             self._prompt_tokens += call.request.input_tokens
-            self._cached.update(cached_by_tier(call))
+            self._cached.update(choice.cached_by_tier())
             new, last_at = new - 1, outcome.first_token_at
         if new:
             self._gaps.add((outcome.token_at - last_at) / (SECOND * new), new)
@@ -100,7 +101,7 @@ class Metrics:
             self._ended["abort"] += 1
         if call.status != COMPLETED:
             return
-        self._ended[finish_reason(call)] += 1
+        self._ended[choice.finish_reason()] += 1
         decode = (call.ended_at - outcome.first_token_at) / SECOND
         served.e2e.add((call.ended_at - outcome.arrived_at) / SECOND)
         self._queue.add((outcome.admitted_at - outcome.queued_at) / SECOND)
@@ -205,16 +206,10 @@ class Metrics:
             yield self._counter("spec_verify_calls", verified.steps())
 
     def _gauge(self, name: str, value: float, more: dict[str, str] | None = None) -> Metric:
-        labels = self._labels | (more or {})
-        family = GaugeMetricFamily(self._prefix + name, "Simulated.", labels=list(labels))
-        family.add_metric(list(labels.values()), value)
-        return family
+        return self._single(GaugeMetricFamily, name, more, value)
 
     def _counter(self, name: str, value: int, more: dict[str, str] | None = None) -> Metric:
-        labels = self._labels | (more or {})
-        family = CounterMetricFamily(self._prefix + name, "Simulated.", labels=list(labels))
-        family.add_metric(list(labels.values()), value)
-        return family
+        return self._single(CounterMetricFamily, name, more, value)
 
     def _counters(self, name: str, label: str, values: Counter[str]) -> Metric:
         family = CounterMetricFamily(self._prefix + name, "Simulated.", labels=[*self._labels, label])
@@ -223,19 +218,13 @@ class Metrics:
         return family
 
     def _histogram(self, name: str, histogram: Histogram, more: dict[str, str] | None = None) -> Metric:
-        labels = self._labels | (more or {})
-        family = HistogramMetricFamily(self._prefix + name, "Simulated.", labels=list(labels))
         bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
         buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
-        family.add_metric(list(labels.values()), buckets, histogram.total)
-        return family
+        return self._single(HistogramMetricFamily, name, more, buckets, histogram.total)
 
-
-def cached_by_tier(call: Call) -> dict[str, int]:
-    outcome = call.outcome
-    lower = {"host": outcome.host_tokens, "storage": outcome.storage_tokens}
-    return {"device": outcome.cached_tokens - sum(lower.values())} | lower
-
-
-def finish_reason(call: Call) -> str:
-    return "stop" if call.stopped else "length"
+    def _single(self, kind: Callable[..., Any], name: str, more: dict[str, str] | None, *values: object) -> Metric:
+        """A family of one series."""
+        labels = self._labels | (more or {})
+        family = kind(self._prefix + name, "Simulated.", labels=list(labels))
+        family.add_metric(list(labels.values()), *values)
+        return cast(Metric, family)

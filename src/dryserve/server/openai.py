@@ -8,11 +8,11 @@ from uuid import uuid4
 import msgspec
 from starlette.requests import Request
 
+from dryserve.live import Ask
 from dryserve.server import bodies
 from dryserve.server.bodies import Chat, Completion, OpenAiBody, StreamOptions, event
-from dryserve.server.choices import Ask, Choice
+from dryserve.server.choices import Choice
 from dryserve.server.exchange import Exchange
-from dryserve.server.metrics import finish_reason
 from dryserve.server.refusals import Malformed, Refusal
 from dryserve.server.service import Service, routing_key, runs_to_the_cap
 from dryserve.server.speculation import spec_meta
@@ -139,7 +139,7 @@ class Reply:
             said: dict[str, Any] = {"message": message} if self._chat else {"text": text}
             if self._gives_meta:
                 said["meta_info"] = self._meta(choice)
-            entries.append(self._entry(choice, said, finish_reason(choice.call)))
+            entries.append(self._entry(choice, said, choice.finish_reason()))
         return self._head | {"choices": entries, "usage": self._usage(choices)}
 
     def _meta(self, choice: Choice) -> dict[str, Any]:
@@ -155,7 +155,7 @@ class Reply:
             if self._chat:
                 opening = self._event(choice, {"delta": {"role": "assistant", "content": ""}}, None, 0)
         said = self._said(self._text(choice, tokens))
-        reason = finish_reason(choice.call) if choice.closed else None
+        reason = choice.finish_reason() if choice.closed else None
         if reason and self._chat and not self._vllm:  # SGLang ends a chat with a chunk of its own
             ending = self._event(choice, {"delta": {"content": None}}, reason, tokens)
             return opening + self._event(choice, said, None, tokens) + ending

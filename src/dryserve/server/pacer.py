@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic_ns
 
-from dryserve.live import Call, Live
-from dryserve.server.choices import Ask, Choice
+from dryserve.live import Ask, Live
+from dryserve.server.choices import Choice
 from dryserve.server.metrics import Metrics
 from dryserve.units import NEVER, NS, SECOND
 
@@ -14,7 +14,7 @@ _SHORTEST_SLEEP = 0.001  # the event loop counts milliseconds, and would spin th
 
 class Pacer:
     def __init__(self, live: Live, metrics: Metrics, time_scale: float) -> None:
-        self.live = live
+        self._live = live
         self.open: set[Choice] = set()
         self.stopped = False
         self.error: Exception | None = None  # what stopped the simulation, if it failed
@@ -37,7 +37,7 @@ class Pacer:
         if self.started_ns is None:
             self.started_ns = arrived_ns
         now = self._simulated(arrived_ns)
-        firsts = [(ask, self._call(now, ask)) for ask in asks]
+        firsts = [(ask, self._live.submit(now, ask)) for ask in asks]
         calls = [(ask, call) for ask, first in firsts for call in (first, *first.others)]
         choices = [Choice(index, ask, call, streams, wake) for index, (ask, call) in enumerate(calls)]
         self.open.update(choices)
@@ -48,19 +48,6 @@ class Pacer:
         self._set_timer()
         return choices
 
-    def _call(self, now: int, ask: Ask) -> Call:
-        return self.live.submit(
-            now,
-            ask.prompt,
-            1 if ask.max_tokens == 0 else ask.max_tokens,  # a prefill samples a token, wanted or not
-            ignore_eos=ask.ignore_eos,
-            priority=ask.priority,
-            routing_key=ask.routing_key,
-            salt=ask.salt,
-            samples=ask.samples,
-            extras=ask.extras,
-        )
-
     def cancel(self, choices: list[Choice]) -> None:
         unfinished = [choice for choice in choices if choice in self.open]
         if not unfinished or self.error:
@@ -68,7 +55,7 @@ class Pacer:
         self.catch_up()
         for choice in unfinished:
             if choice.call.status is None:
-                self.live.cancel(choice.call, self.reached)
+                self._live.cancel(choice.call, self.reached)
         self.catch_up()
 
     def catch_up(self) -> None:
@@ -76,7 +63,7 @@ class Pacer:
         if self.stopped:
             return
         try:
-            for call in self.live.advance(self._simulated(monotonic_ns())):
+            for call in self._live.advance(self._simulated(monotonic_ns())):
                 if call.owner is not None:
                     self._hear(call.owner)
         except Exception as error:  # nobody awaits a timer, and every client would hang
@@ -102,7 +89,7 @@ class Pacer:
         choice.wake(choice)
 
     def _set_timer(self) -> None:
-        due = self.live.next_event()
+        due = self._live.next_event()
         if due >= self._timer_for or self.started_ns is None:
             return
         if self._timer is not None:

@@ -10,10 +10,9 @@ import msgspec
 from starlette.requests import Request
 
 from dryserve.errors import InputError
-from dryserve.live import Live
+from dryserve.live import Ask, Live
 from dryserve.scenario.schema import Scenario
 from dryserve.server import bodies
-from dryserve.server.choices import Ask
 from dryserve.server.features import Features
 from dryserve.server.images import around_images, is_image
 from dryserve.server.metrics import Metrics
@@ -107,7 +106,7 @@ class Service:
         answers = tokens = 0
         for ask in asks:
             answers += ask.samples
-            tokens += ask.samples * (len(ask.prompt) + min(ask.max_tokens or 0, self.live.context_length))
+            tokens += ask.samples * (len(ask.prompt) + self.asked_tokens(ask))
             if answers > MAX_ANSWERS or tokens > MAX_TOKENS:
                 limit = f"One request may hold {MAX_ANSWERS} answers and {MAX_TOKENS} tokens. Split it."
                 raise Refusal(limit, param="n")
@@ -117,6 +116,11 @@ class Service:
                 raise Refusal(f"The number of new tokens cannot be {ask.max_tokens}.", param="max_tokens")
             checked.append(ask)
         return checked
+
+    def asked_tokens(self, ask: Ask) -> int:
+        """Of each answer. One that ends by itself has the length that the scenario gives it, and counts for none."""
+        room = max(self.live.context_length - len(ask.prompt), 0)
+        return room * ask.ignore_eos if ask.max_tokens is None else min(ask.max_tokens, room)
 
     def _check_characters(self, count: int) -> None:
         if count > _CHARACTERS_A_TOKEN * self.live.context_length:

@@ -2,8 +2,6 @@
 
 import signal
 import socket
-import sys
-from argparse import Namespace
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,20 +16,16 @@ from dryserve.deployment.real import real_setup
 from dryserve.engines.real.launcher import Launcher
 from dryserve.engines.real.worker.protocol import Failure, Launch, Price, Report, Serving, Setup
 from dryserve.errors import InputError
-from dryserve.files import prepare_folder
 from dryserve.live import DEFAULT_ANSWER_TOKENS
-from dryserve.report.files import write_result
-from dryserve.report.terminal import format_summary
+from dryserve.runtime import stop_signals
 from dryserve.scenario.command import Command
 from dryserve.scenario.schema import Scenario
 from dryserve.scenario.secrets import HIDDEN
-from dryserve.server.listening import address_url, check_key, is_loopback, listen
+from dryserve.server.listening import address_url, listen, say
+from dryserve.server.serving import Ending, Options, only_loopback_guards
 from dryserve.server.stock_ledger import Ledger
 from dryserve.server.stock_text import write_tokenizer
-from dryserve.simulation import Result
 from dryserve.workload.draws import Lengths, stream
-
-_Address = tuple[str, int]
 
 _DRAWN_LENGTHS = 1 << 16  # used in turn
 _POLL_S = 0.1
@@ -55,37 +49,34 @@ _API_FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def serve_stock(scenario: Scenario, arguments: Namespace) -> int:
-    """Serves until Ctrl-C or SIGTERM."""
+def serve_stock(scenario: Scenario, options: Options, environment: str | None) -> Ending:
     deployment = deploy(scenario)
     _check(scenario, deployment)
     if deployment.image_tokens:
-        print(_TEXT_ONLY, file=sys.stderr)
-    if arguments.out:
-        prepare_folder(arguments.out)
+        say(_TEXT_ONLY)
     # The engine would notice a port that is taken only after its long start, and cannot tell which one 0 picks.
-    with listen(arguments.host, arguments.port) as listener:
-        address, loopback = listener.getsockname()[:2], is_loopback(listener)
-    check_key(scenario.serve, arguments.api_key, loopback)
-    ledger = Ledger() if arguments.out else None
+    with listen(options.host, options.port) as listener:
+        host, port = listener.getsockname()[:2]
+        local_pages = only_loopback_guards(scenario.serve, options.api_key, listener)
+    options = structs.replace(options, host=host, port=port)
+    ledger = Ledger() if options.keep_results else None
     stop = Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in {signal.SIGINT, *stop_signals()}:
         signal.signal(number, lambda *_: stop.set())
-    with Launcher(scenario.serve.engine, arguments.environment, "server") as launcher:
-        print(f"Starting {launcher.engine}'s own server, which takes a while.", file=sys.stderr)
-        setup = _setup(scenario, deployment, arguments, address, loopback, launcher.folder)
+    with Launcher(scenario.serve.engine, environment, "server") as launcher:
+        say(f"Starting {launcher.engine}'s own server, which takes a while.")
+        setup = _setup(scenario, deployment, options, local_pages, launcher.folder)
         with launcher.start_replica(setup) as connection:
-            _announce(scenario.serve, address, connection, stop)
+            _announce(scenario.serve, (host, port), connection, stop)
             try:
                 failure = _answer(connection, deployment.cost, ledger, stop)
             except (EOFError, ConnectionError):
                 failure = f"its process ended. {launcher.log()[-300:].strip()}"
-    if ledger is not None:
-        _write(ledger.finish(scenario, deployment), arguments.out, failure is not None)
-    if failure is not None:
-        reason = failure.replace(arguments.api_key, HIDDEN) if arguments.api_key else failure
-        raise InputError(f"The real {launcher.engine} server stopped: {reason}")
-    return 0
+    result = ledger.finish(scenario, deployment) if ledger else None
+    if failure is None:
+        return Ending(result)
+    reason = failure.replace(options.api_key, HIDDEN) if options.api_key else failure
+    return Ending(result, InputError(f"The real {launcher.engine} server stopped: {reason}"))
 
 
 def _check(scenario: Scenario, deployment: Deployment) -> None:
@@ -108,22 +99,20 @@ def _check(scenario: Scenario, deployment: Deployment) -> None:
         )
 
 
-def _setup(
-    scenario: Scenario, deployment: Deployment, arguments: Namespace, address: _Address, loopback: bool, scratch: Path
-) -> Setup:
+def _setup(scenario: Scenario, deployment: Deployment, options: Options, local_pages: bool, scratch: Path) -> Setup:
     setup = real_setup(deployment, scenario.seed, scratch)
     vocabulary = write_tokenizer(scenario.serve, Path(setup.model))
     if vocabulary.notice:
-        print(vocabulary.notice, file=sys.stderr)
+        say(vocabulary.notice)
     config = Path(setup.model, "config.json")
     size = max(vocabulary.size, deployment.replica.model.vocab)
     tokens = {"vocab_size": size, "bos_token_id": None, "eos_token_id": None}
     config.write_bytes(json.encode(json.decode(config.read_bytes()) | tokens))
     serving = Serving(
-        flags=_api_flags(scenario.serve) | {"host": address[0], "port": address[1]},
-        api_key=arguments.api_key,
-        local_pages=loopback and not arguments.api_key,
-        time_scale=arguments.time_scale,
+        flags=_api_flags(scenario.serve) | {"host": options.host, "port": options.port},
+        api_key=options.api_key,
+        local_pages=local_pages,
+        time_scale=options.time_scale,
         filler=vocabulary.filler,
         lengths=_lengths(scenario),
         open_answer=DEFAULT_ANSWER_TOKENS,
@@ -144,14 +133,14 @@ def _lengths(scenario: Scenario) -> list[int]:
     return [lengths.draw() for _ in range(_DRAWN_LENGTHS)]
 
 
-def _announce(command: Command, address: _Address, connection: Connection, stop: Event) -> None:
+def _announce(command: Command, address: tuple[str, int], connection: Connection, stop: Event) -> None:
     """Waits until the server listens or has failed."""
     while not stop.is_set():
         spoke = connection.poll(_POLL_S)
         with suppress(OSError), socket.create_connection(address, _POLL_S):
             names = _api_flags(command)["served_model_name"]
             name = names if isinstance(names, str) else names[0]
-            print(f"Serving {name} at {address_url(address)}", file=sys.stderr)
+            say(f"Serving {name} at {address_url(address)}")
             return
         if spoke:
             return
@@ -180,11 +169,3 @@ def _price(cost: Cost, batch: Batch, rows: list[int]) -> Price:
     gpu, slope, steps = cost.gpu_time(batch)
     repeats = 0 if batch.prefills or batch.decodes_in_window else steps - 1
     return Price(cost.host_time(batch), gpu, slope, repeats)
-
-
-def _write(result: Result | None, folder: str, failed: bool) -> None:
-    if result is not None:
-        write_result(result, folder)
-        sys.stdout.write(format_summary(result.summary))
-    elif not failed:
-        print(f"No request came, so nothing was written to {folder}.", file=sys.stderr)

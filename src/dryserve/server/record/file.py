@@ -3,7 +3,6 @@
 import fcntl
 import os
 import stat
-import sys
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Thread
@@ -11,6 +10,7 @@ from threading import Thread
 import msgspec
 
 from dryserve.errors import InputError
+from dryserve.server.listening import say
 from dryserve.workload.files import RECORDING_MARK
 from dryserve.workload.limits import MAX_LINE_BYTES
 from dryserve.workload.recorded import Line
@@ -76,7 +76,7 @@ class RecordingFile:
         size = os.fstat(self._fd).st_size
         last = b"" if self._read(max(0, size - 1), 1) == b"\n" else self._read(max(0, size - MAX_LINE_BYTES), size)
         last = last.rpartition(b"\n")[2]
-        self._unended = last.rstrip().endswith(b"}")
+        self._unended = _is_whole(last)
         self._torn = bool(last) and not self._unended
         return size - len(last) if self._torn else size
 
@@ -108,5 +108,11 @@ class RecordingFile:
     def _say_once(self, cause: str) -> None:
         if cause not in self._said:
             self._said.add(cause)
-            with suppress(OSError):  # The log may be on the same full disk.
-                print(f"dryserve: {cause}. The traffic passes, unrecorded while this lasts.", file=sys.stderr)
+            say(f"dryserve: {cause}. The traffic passes, unrecorded while this lasts.")
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        return bool(msgspec.json.decode(line, type=msgspec.Raw))
+    except (ValueError, RecursionError):
+        return False

@@ -1,17 +1,16 @@
-"""Running the proxy until SIGINT or SIGTERM."""
+"""Running the proxy until a signal stops it."""
 
 import socket
 
-import uvicorn
 from yarl import URL
 
 from dryserve.errors import InputError
-from dryserve.server.listening import address_url, configure, run_until_signal
+from dryserve.server.listening import Server
 from dryserve.server.record.file import RecordingFile
 from dryserve.server.record.proxy import Proxy
 from dryserve.server.record.recorder import Recorder
 
-_DRAIN_S = 30
+_GRACE_S = 30
 
 
 def upstream_url(text: str) -> URL:
@@ -36,14 +35,14 @@ def check_no_loop(upstream: URL, listener: socket.socket) -> None:
 
 
 def run_proxy(upstream: URL, listener: socket.socket, file: RecordingFile) -> None:
-    config = configure(
+    server = Server(
         Proxy(upstream, Recorder(file)),
+        f"Recording to {file.path}. Send requests to",
+        _GRACE_S,
         lifespan="on",
         log_level="critical",  # its errors may quote a request
         server_header=False,
         date_header=False,
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=_DRAIN_S,
     )
-    greeting = f"Recording to {file.path}. Send requests to {address_url(listener.getsockname())}"
-    run_until_signal(uvicorn.Server(config), listener, greeting)
+    server.run_until_signal(listener)
