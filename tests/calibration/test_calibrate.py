@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 from statistics import median
 
@@ -84,6 +85,21 @@ def test_out_never_replaces_another_kind_of_file(write, refusal):
     before = Path(write("runs.jsonl", case(2))).read_bytes()
     assert "is not a profile" in refusal("calibrate", "runs.jsonl", "--out", "runs.jsonl")
     assert Path("runs.jsonl").read_bytes() == before
+
+
+def test_a_folder_is_refused_as_out_before_the_fit(write, refusal, monkeypatch):
+    monkeypatch.setattr("dryserve.calibration.fit.calibrate", lambda *_: pytest.fail("The fit began."))
+    assert "it is a folder" in refusal("calibrate", write("runs.jsonl", case(2)), "--out", "new/")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_earlier_profile_and_leaves_no_trace(write, tmp_path, monkeypatch, number):
+    earlier = calibrated(write("runs.jsonl", case(4, Scales())))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("dryserve.calibration.fit.predict", lambda *_: signal.raise_signal(number))
+    assert main(["calibrate", "runs.jsonl", "--out", "profile.json"]) == 128 + number
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["profile.json", "runs.jsonl"]
+    assert json.loads(Path("profile.json").read_text()) == earlier
 
 
 def test_step_time_cannot_be_calibrated(write, refusal):

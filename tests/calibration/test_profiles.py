@@ -1,13 +1,15 @@
 import json
+import signal
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import create_autospec
 
 import pytest
 
 from dryserve import simulate
 from dryserve.calibration.profiling import modelled_seconds, profile_gpu
-from dryserve.calibration.sizes import Sizes
+from dryserve.calibration.sizes import SMALL, Sizes
 from dryserve.cli.main import main
 from dryserve.cost.base import Batch
 from dryserve.cost.scales import Scales
@@ -130,6 +132,49 @@ def test_without_a_gpu_there_is_one_message(write, refusal, monkeypatch):
     assert "finds no GPU" in refusal("profile", "--out", "profile.json")
     assert "--device must be" in refusal("profile", "--out", "profile.json", "--device", "tpu")
     assert "--gpu" in refusal("profile", "--out", "profile.json", "--device", "cpu")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_kernels_are_timed_keeps_the_earlier_profile(write, tmp_path, monkeypatch, number):
+    earlier = Path(write("profile.json", PROFILE)).read_bytes()
+    monkeypatch.setattr("dryserve.calibration.profiling.open_bench", lambda device: ModelledGpu(Scales()))
+    monkeypatch.setattr(ModelledGpu, "measure", lambda *_: signal.raise_signal(number))
+    assert main(["profile", "--out", "profile.json"]) == 128 + number
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [earlier]
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """`torch.cuda` with its own signatures and no GPU: tensors stay on the CPU."""
+    import torch
+
+    cpu_zeros, cpu_zeros_like, cpu_randn = torch.zeros, torch.zeros_like, torch.randn
+    monkeypatch.setattr(torch, "zeros", lambda size, dtype, pin_memory: cpu_zeros(size, dtype=dtype))
+    monkeypatch.setattr(torch, "zeros_like", lambda like, device: cpu_zeros_like(like))
+    monkeypatch.setattr(torch, "randn", lambda shape, dtype, device: cpu_randn(shape, dtype=dtype))
+    answers = {"is_available": True, "device_count": 2, "get_device_name": ModelledGpu.name}
+    answers |= dict.fromkeys(("set_device", "synchronize", "empty_cache", "CUDAGraph", "graph", "Stream", "stream"))
+    for name, answer in (answers | {"current_stream": None}).items():
+        given = {"return_value": answer} if answer else {}
+        monkeypatch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name), **given))
+    monkeypatch.setattr("dryserve.calibration.kernels.Sizes", lambda: SMALL)
+    monkeypatch.setattr("dryserve.calibration.kernels._GPU_SECONDS", 0.002)
+    return torch.cuda
+
+
+@needs_torch
+def test_on_a_gpu_products_and_tiny_kernels_are_replayed_from_graphs(write, cuda):
+    assert main(["profile", "--out", "profile.json", "--device", "cuda:1"]) == 0
+    cuda.set_device.assert_called_once_with(1)
+    assert cuda.graph.call_count == 3 and cuda.CUDAGraph.return_value.replay.called and cuda.synchronize.called
+    assert json.loads(Path("profile.json").read_text())["gpu"] == "h100-sxm"
+
+
+@needs_torch
+@pytest.mark.parametrize("call", ["set_device", "empty_cache", "synchronize"])
+def test_a_cuda_error_is_one_message(write, refusal, cuda, call):
+    getattr(cuda, call).side_effect = RuntimeError("CUDA error: device is busy\nCompile with TORCH_USE_CUDA_DSA")
+    assert "(CUDA error: device is busy)" in refusal("profile", "--out", "profile.json")
 
 
 @needs_torch

@@ -5,12 +5,14 @@ from pathlib import Path
 from random import Random
 
 import pytest
+from mutation import mutated
 
 from dryserve.calibration.compare import compare
 from dryserve.calibration.runs import Setup, read_runs
 from dryserve.calibration.sizes import SMALL
 from dryserve.cli.main import main
 from dryserve.errors import InputError
+from dryserve.scenario import effects
 from dryserve.simulation import run
 from dryserve.workload.spec import Spread
 
@@ -102,6 +104,24 @@ def test_an_odd_value_gives_a_comparison_or_a_message(read):
             json.dumps(compare(read(record)).error, allow_nan=False)
         except InputError:
             refused += 1
+    assert 0 < refused < rounds
+
+
+def test_an_odd_server_info_gives_a_comparison_or_a_message_without_its_key(read):
+    resolved = dict.fromkeys(sorted(effects.MODELLED["sglang"])) | INFO
+    words = ["--tp", "--tp=", "--", "-", "2", "-1", "{", '{"a":', "[", "'", "\0", "\n", "--config", "--dp 2", "$A", "#"]
+    draws, refused = Random(0), 0
+    for _ in range(rounds := 300):
+        if draws.random() < 0.5:
+            info = mutated(draws, resolved | {"enable_dp_attention": True, "dp_size": 2})
+        else:
+            typed = ["--model-path Qwen/Qwen3-8B", "--api-key hunter2", *draws.choices(words, k=draws.randint(1, 2))]
+            info = INFO | {"launch_command": " ".join([typed[0], *draws.sample(typed[1:], len(typed) - 1)])}
+        try:
+            said = str(compare(read(SGLANG | {"server_info": info | {"api_key": "hunter2"}})))
+        except InputError as error:
+            said, refused = str(error), refused + 1
+        assert "hunter2" not in said, info
     assert 0 < refused < rounds
 
 
@@ -197,6 +217,11 @@ def test_a_bad_run_is_refused_by_its_line(write, refusal, record, message):
     assert "runs.jsonl:2: " in found and message in found
 
 
+def test_a_run_in_an_array_is_named_by_its_number(write, refusal):
+    file = write("runs.json", [VLLM, VLLM | {"completed": 0}])
+    assert "runs.json:1, run 2: no request" in refusal("compare", file, "--scenario", write("s.json", SERVER))
+
+
 def test_what_a_result_lacks_is_asked_for(write, refusal):
     assert "--gpu" in refusal("compare", write("result.json", SGLANG))
     assert "launch command" in refusal("compare", write("result.json", VLLM), "--gpu", "h100")
@@ -219,7 +244,7 @@ def test_a_file_past_a_limit_is_refused_in_little_memory(write, refusal):
     Path("many.json").write_text("0 " * 100_000)
     tracemalloc.start()
     try:
-        for name, cause in (("large", "larger than 1 GiB"), ("deep", "too deep"), ("many", "over 10,000 records")):
+        for name, cause in (("large", "larger than 1024 MiB"), ("deep", "too deep"), ("many", "over 10,000 records")):
             assert cause in refusal("compare", f"{name}.json")
         assert tracemalloc.get_traced_memory()[1] < 64 << 20
     finally:

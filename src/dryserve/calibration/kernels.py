@@ -2,8 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
@@ -28,22 +28,16 @@ class Bench:
     """Each measurement is in seconds, for all the layers of `sizes`."""
 
     def __init__(self, device: str) -> None:
-        self._device = _open(device)
-        self._on_gpu = self._device.type == "cuda"
-        self.name: str = torch.cuda.get_device_name(self._device) if self._on_gpu else "cpu"
+        with _explained(f"open {device}"):
+            self._device = _open(device)
+            self._on_gpu = self._device.type == "cuda"
+            self.name: str = torch.cuda.get_device_name(self._device) if self._on_gpu else "cpu"
         self.sizes = Sizes() if self._on_gpu else SMALL
 
     def measure(self, kernel: str) -> float:
-        try:
-            with torch.inference_mode():
-                return float(getattr(self, f"_{kernel}")())
-        except torch.OutOfMemoryError:
-            raise InputError(f"{self.name} has under 4 GiB free. Stop what runs on it, or use --device.") from None
-        except RuntimeError as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise InputError(f"PyTorch could not time {kernel} ({cause}). Is it built for {self.name}?") from None
-        finally:
-            torch.cuda.empty_cache()
+        with _explained(f"time {kernel} on {self.name}"), torch.inference_mode():
+            torch.cuda.empty_cache()  # of the last measurement's tensors
+            return float(getattr(self, f"_{kernel}")())
 
     def _memory(self) -> float:
         return self._products(self.sizes.few_tokens)
@@ -64,7 +58,7 @@ class Bench:
         return self._attention(queries, keys, values, causal=True)
 
     def _kernel(self) -> float:
-        return self._time(self._graphed(self._tiny_kernels())) / _TINY_KERNELS
+        return self._time_in_graph(self._tiny_kernels()) / _TINY_KERNELS
 
     def _launch(self) -> float:
         """Outside a graph such kernels end before the host has launched the next."""
@@ -86,7 +80,7 @@ class Bench:
             for weight in weights:
                 functional.linear(inputs[weight.shape[1]], weight)
 
-        return self._time(self._graphed(work))
+        return self._time_in_graph(work)
 
     def _attention(self, queries: Any, keys: Any, values: Any, causal: bool) -> float:
         """The fastest of the fused kernels that this device has."""
@@ -95,16 +89,11 @@ class Bench:
             for _ in range(self.sizes.layers):
                 functional.scaled_dot_product_attention(queries, keys, values, is_causal=causal)
 
-        def runs(backend: Any) -> bool:
-            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"), sdpa_kernel(backend):
-                work()
-                return True
-            return False
-
         times = []
-        for backend in filter(runs, _FUSED_ATTENTION):
+        for backend in _FUSED_ATTENTION:
             with sdpa_kernel(backend):
-                times.append(self._time(work))  # each takes far longer than its launch, so it needs no graph
+                if _has_kernel(work):
+                    times.append(self._time(work))  # each takes far longer than its launch, so it needs no graph
         if not times:
             raise RuntimeError("no fused attention kernel runs")
         return min(times)
@@ -126,9 +115,10 @@ class Bench:
         """Zeros would draw less power than real weights, and run at a higher clock."""
         return torch.randn(shape, dtype=torch.bfloat16, device=self._device)
 
-    def _graphed(self, work: Work) -> Work:
+    def _time_in_graph(self, work: Work) -> float:
+        """A graph holds only addresses: `work` keeps its tensors alive."""
         if not self._on_gpu:
-            return work
+            return self._time(work)
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # libraries set themselves up on first use, which a capture forbids
@@ -138,12 +128,12 @@ class Bench:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
             work()
-        return _Replay(graph, work)
+        return self._time(graph.replay)
 
     def _time(self, work: Work) -> float:
         """The median of the later rounds; the earlier ones warm up."""
         seconds = _GPU_SECONDS if self._on_gpu else _CPU_SECONDS
-        work()
+        self._round(work, 1)
         repeats = max(1, int(min(_ROUND_SECONDS, seconds / 4) / self._round(work, 1)))
         rounds: list[float] = []
         end = time.monotonic() + seconds
@@ -152,41 +142,37 @@ class Bench:
         return median(rounds[len(rounds) // 2 :])
 
     def _round(self, work: Work, repeats: int) -> float:
-        event = torch.cuda.Event if self._on_gpu else _HostEvent
-        start, end = event(enable_timing=True), event(enable_timing=True)
-        start.record()
+        """A round is thousands of times as long as the wait for its end, so the host's clock will do."""
+        start = time.perf_counter()
         for _ in range(repeats):
             work()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / repeats
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / repeats
 
 
-class _Replay:
-    """A graph holds only addresses, so this keeps its tensors alive."""
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError("The GPU has under 4 GiB free. Stop what runs on it, or use --device.") from None
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"PyTorch could not {action} ({cause}). Is the GPU idle, and this build made for it?"
+        ) from None
 
-    def __init__(self, graph: Any, work: Work) -> None:
-        self._graph = graph
-        self._work = work
 
-    def __call__(self) -> None:
-        self._graph.replay()
-
-
-class _HostEvent:
-    """A CUDA event's interface on the host's clock."""
-
-    def __init__(self, enable_timing: bool) -> None:
-        self._at = 0.0
-
-    def record(self) -> None:
-        self._at = time.perf_counter()
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_time(self, end: "_HostEvent") -> float:
-        return (end._at - self._at) * 1e3
+def _has_kernel(attention: Work) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # which say why each of the other kernels was not used
+            attention()
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 def _open(name: str) -> Any:

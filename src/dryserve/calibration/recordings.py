@@ -3,14 +3,22 @@
 import os
 from typing import Any
 
-import numpy as np
-
 from dryserve.errors import InputError
-from dryserve.workload.formats import RECORDING
+from dryserve.workload.formats import RECORDING, HoldsPrograms
 from dryserve.workload.recorded import Line
+from dryserve.workload.replay import Replay
 from dryserve.workload.sessions.recording import read_lines
 from dryserve.workload.sessions.records import Records
 from dryserve.workload.spec import WorkloadSpec
+
+
+def programs_in(trace: str) -> str | None:
+    """The kind of a trace that holds calls that wait on one another, such as RECORDING."""
+    try:
+        Replay(WorkloadSpec(trace=trace, limit=1), 0)
+    except InputError as found:  # any other fault is reported by whatever reads the file in earnest
+        return found.kind if isinstance(found, HoldsPrograms) else None
+    return None
 
 
 def recorded_workload(path: str, own: WorkloadSpec | None) -> WorkloadSpec:
@@ -42,6 +50,8 @@ def recorded_figures(spec: WorkloadSpec, notes: list[str]) -> dict[str, Any]:
 def _spread(name: str, values: list[float]) -> dict[str, float]:
     if not values:
         return {}
+    import numpy as np  # which `compare` needs for nothing else
+
     figures = {"mean": np.mean(values), "median": np.median(values), "p99": np.percentile(values, 99)}
     return {f"{kind}_{name}_ms": float(value) for kind, value in figures.items()}
 

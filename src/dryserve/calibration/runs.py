@@ -1,33 +1,33 @@
 """Measured runs, each with the scenario that repeats it."""
 
-import gzip
 import json
 import os
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import islice
 from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta, Struct, structs
 
 from dryserve.calibration.clients import ClientResult, client_workload
-from dryserve.calibration.recordings import recorded_figures, recorded_workload
+from dryserve.calibration.recordings import programs_in, recorded_figures, recorded_workload
 from dryserve.calibration.server_info import server_keys
 from dryserve.catalog.tables import explain
 from dryserve.cost.profile import Metric
 from dryserve.errors import InputError
+from dryserve.files import read_text
 from dryserve.scenario.draft import Overlay
 from dryserve.scenario.load import load_scenario
 from dryserve.scenario.schema import Scenario
+from dryserve.workload.formats import RECORDING
 
 METRICS: tuple[Metric, ...] = get_args(Metric)
 # Shown beside the prediction where a file has them, and never fitted.
 OTHER_METRICS = ("median_ttft_ms", "p99_ttft_ms", "median_tpot_ms", "p99_tpot_ms", "p99_itl_ms", "mean_e2e_latency_ms")
 
 _Figure = Annotated[float, Meta(ge=1e-9, le=1e15)]  # beyond these, an error would not be a finite number
-_MAX_BYTES = 1 << 30
+_MOST_MIB = 1024
 _MAX_RUNS = 10_000
 _BLANKS = re.compile(r"\s*")
 _KINDS = (
@@ -55,31 +55,23 @@ class Setup(Struct, frozen=True):
 def read_runs(paths: list[str], setup: Setup) -> list[MeasuredRun]:
     runs: list[MeasuredRun] = []
     for path in paths:
-        if _is_recording(path):
-            runs.append(_recorded_run(path, setup))
-            continue
-        records = list(_records(path))
-        if not records:
-            raise InputError(f"{path}: is empty. {_KINDS}")
-        for line, record in records:
-            name = path if len(records) == 1 else f"{path}:{line}"
-            try:
-                runs.append(_run(name, os.path.dirname(path), record, setup))
-            except msgspec.ValidationError as error:
-                raise InputError(f"{path}:{line}: {explain(error)}. Correct or remove this run.") from None
-            except InputError as error:
-                raise InputError(f"{path}:{line}: {error}") from None
+        runs += [_recorded_run(path, setup)] if programs_in(path) == RECORDING else _runs_in(path, setup)
     return runs
 
 
-def _is_recording(path: str) -> bool:
-    """Any other file, good or bad, is left for `_records` to judge."""
-    if not os.path.isfile(path):
-        return False
-    with suppress(OSError, EOFError, zlib.error), open(path, "rb") as file:
-        head = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(1 << 20)
-        return b'"dryserve_record"' in head
-    return False
+def _runs_in(path: str, setup: Setup) -> Iterator[MeasuredRun]:
+    records = list(islice(_records(path), _MAX_RUNS + 1))
+    if not records:
+        raise InputError(f"{path}: is empty. {_KINDS}")
+    if len(records) > _MAX_RUNS:
+        raise InputError(f"{path}: holds over {_MAX_RUNS:,} records. {_KINDS}")
+    for place, record in records:
+        try:
+            yield _run(path if len(records) == 1 else place, os.path.dirname(path), record, setup)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{place}: {explain(error)}. Correct or remove this run.") from None
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
 
 
 def _recorded_run(path: str, setup: Setup) -> MeasuredRun:
@@ -94,11 +86,11 @@ def _recorded_run(path: str, setup: Setup) -> MeasuredRun:
     return MeasuredRun(path, structs.replace(scenario, workload=workload), figures, notes)
 
 
-def _records(path: str) -> Iterator[tuple[int, Any]]:
-    """JSON values one after another, each with its line. Unlike msgspec, `json` reads SGLang's bare Infinity."""
-    text = _read(path)
+def _records(path: str) -> Iterator[tuple[str, Any]]:
+    """JSON values one after another, each with its place. Unlike msgspec, `json` reads SGLang's bare Infinity."""
+    text = read_text(path, _MOST_MIB, "a benchmark's result", "Use a shorter run, or save it without details.")
     decoder = json.JSONDecoder()
-    line, start, end, count = 1, 0, 0, 0
+    line, start, end = 1, 0, 0
     while (blanks := _BLANKS.match(text, end)) and blanks.end() < len(text):
         line, start = line + text.count("\n", start, blanks.end()), blanks.end()
         try:
@@ -106,26 +98,10 @@ def _records(path: str) -> Iterator[tuple[int, Any]]:
         except (ValueError, RecursionError) as error:
             line, cause = getattr(error, "lineno", line), getattr(error, "msg", "too deep or too long")
             raise InputError(f"{path}:{line}: is not JSON ({cause}). {_KINDS}") from None
-        for record in value if isinstance(value, list) else [value]:
-            if (count := count + 1) > _MAX_RUNS:
-                raise InputError(f"{path}: holds over {_MAX_RUNS:,} records. {_KINDS}")
-            yield line, record
-
-
-def _read(path: str) -> str:
-    """In parts, since one `read` would reserve the whole limit for the smallest file."""
-    try:
-        with open(path, "rb") as file:
-            size, data = os.fstat(file.fileno()).st_size, bytearray()  # a pipe's size is 0
-            while max(size, len(data)) <= _MAX_BYTES and (part := file.read(1 << 20)):
-                data += part
-            if max(size, len(data)) > _MAX_BYTES:
-                raise InputError(f"{path}: is larger than 1 GiB. Use a shorter run, or save it without details.")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text. Save it as UTF-8.") from None
+        if isinstance(value, list):
+            yield from ((f"{path}:{line}, run {number}", record) for number, record in enumerate(value, 1))
+        else:
+            yield f"{path}:{line}", value
 
 
 def _run(name: str, folder: str, record: Any, setup: Setup) -> MeasuredRun:

@@ -17,11 +17,11 @@ def add_out_arguments(parser: ArgumentParser) -> None:
 def check_out(path: str) -> None:
     """Before the work, so that a bad place costs none, and a slip of the hand no benchmark's result."""
     from dryserve.deployment.profiles import read_profile
-    from dryserve.files import prepare_folder
+    from dryserve.files import check_place, prepare_folder
 
-    if not os.path.exists(path):
-        prepare_folder(os.path.dirname(path) or ".")
-    elif not os.path.isfile(path) or os.path.getsize(path):
+    prepare_folder(os.path.dirname(path) or ".")
+    check_place(path)
+    if os.path.isfile(path) and os.path.getsize(path):
         try:
             read_profile(path)
         except InputError:
