@@ -25,6 +25,8 @@ DOCKER = "docker run vllm/vllm-openai org/m -tp 2"
         f"{DOCKER}\ndocker logs -f server",
         f"docker run --gpus all\nmine:latest\n{SERVE}",
         "vllm serve org/m `\n  --port 80 `\n  -tp 2",
+        'CMD ["vllm", "serve", \\\n "org/m", "-tp", "2"]',
+        "python3 -m dynamo.vllm --model org/m -tp 2",
         "vllm serve org/m ^\r\n  -tp 2",
         f"{SERVE} --port <port> --host <address of this node> --tokenizer-mode mistral",
     ],
@@ -74,6 +76,14 @@ def test_vllm_serves_longrope_at_its_short_length_unless_told_otherwise(tmp_path
     assert settings(f"vllm serve {tmp_path}").max_model_len == 4096
     assert settings(f"vllm serve {tmp_path} --max-model-len 100k").max_model_len == 100_000
     assert settings(f"sglang serve --model-path {tmp_path}").context_length == 131072
+
+
+@pytest.mark.parametrize(
+    ("flag", "precision"), [("AWQ", "int4"), ("fp4", "nvfp4"), ("int8_per_channel_weight_only", "int8")]
+)
+def test_quantization_as_recipes_spell_it(flag, precision):
+    scenario = load_scenario({"gpu": "b200", "serve": f"vllm serve Qwen/Qwen3-8B -q {flag}"})
+    assert deploy(scenario).facts["model"]["precision"] == precision
 
 
 def test_a_pool_of_no_tokens_is_refused():

@@ -13,7 +13,7 @@ NVFP4 = Precision("nvfp4", 4 + 8 / 16, "fp4", "fp4")
 MXFP4 = Precision("mxfp4", 4 + 8 / 32, "fp8", "fp4")  # its activations have 8 bits
 
 _DTYPES = {"bfloat16": BF16, "bf16": BF16, "float16": FP16, "half": FP16, "float32": FP32, "float": FP32}
-_KV_DTYPES = _DTYPES | {"fp8": FP8, "fp8_e4m3": FP8, "fp8_e5m2": FP8, "mxfp8": MXFP8}
+_KV_DTYPES = _DTYPES | dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"), FP8) | {"mxfp8": MXFP8}
 _KV_DTYPES |= dict.fromkeys(("nvfp4", "fp4_e2m1", "fp4_mx_block16"), NVFP4)
 
 

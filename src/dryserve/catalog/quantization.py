@@ -1,6 +1,8 @@
 """Which modules a checkpoint quantises, and to what."""
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -15,11 +17,12 @@ _METHODS = {
     **dict.fromkeys(("fp8", "fbgemm_fp8", "modelopt_fp8", "w8a8_fp8", "ptpc_fp8"), FP8),
     **dict.fromkeys(("fp8_per_tensor", "fp8_per_block", "fp8_per_channel"), FP8),
     **dict.fromkeys(("awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin", "moe_wna16"), _INT4),
-    **dict.fromkeys(("modelopt_fp4", "nvfp4_online", "nvfp4_per_token"), NVFP4),
+    **dict.fromkeys(("modelopt_fp4", "fp4", "nvfp4_online", "nvfp4_per_token"), NVFP4),
     **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4", "quark_mxfp4"), MXFP4),
     **dict.fromkeys(("mxfp8", "modelopt_mxfp8"), MXFP8),
     "petit_nvfp4": weight_only(NVFP4),
     "w8a8_int8": INT8,
+    "int8_per_channel_weight_only": integer_weights(8, 0),
     "auto-round": _INT4,
     "modelopt": FP8,
 }
@@ -71,7 +74,7 @@ class Modules:
     """A set of modules, given as names, parts of names, globs or `re:` patterns."""
 
     def __init__(self, patterns: list[str]) -> None:
-        self._expressions = [pattern[3:] for pattern in patterns if pattern.startswith("re:")]
+        self._expressions = [_expression(pattern[3:]) for pattern in patterns if pattern.startswith("re:")]
         # Checkpoints list thousands of names. Those of one layer are kept apart, without its number.
         self._by_layer: dict[int | None, set[str]] = {None: set()}
         for pattern in patterns:
@@ -92,17 +95,22 @@ class Modules:
         return (
             any(_matches(module, pattern) for pattern in self._by_layer.get(layer, ()))
             or any(_matches(name, pattern) for pattern in self._by_layer[None])
-            or any(_matches_expression(root + name, expression) for expression in self._expressions for root in roots)
+            or any(matches(root + name) for matches in self._expressions for root in roots)
         )
 
 
-def _matches_expression(name: str, expression: str) -> bool:
+def _expression(pattern: str) -> Callable[[str], bool]:
     import regex  # unlike `re`, it can give up on a pattern that backtracks for ever
 
-    try:
-        return regex.match(expression, name, timeout=1) is not None
-    except (regex.error, TimeoutError) as error:
-        raise msgspec.ValidationError(f"the module pattern {expression[:60]!r} is unusable ({error})") from None
+    compiled = cache(lambda: regex.compile(pattern))  # a config may have more than the library's own cache holds
+
+    def matches(name: str) -> bool:
+        try:
+            return compiled().match(name, timeout=1) is not None
+        except (regex.error, TimeoutError) as error:
+            raise msgspec.ValidationError(f"the module pattern {pattern[:60]!r} is unusable ({error})") from None
+
+    return matches
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -124,6 +132,7 @@ class Quantization(Struct, frozen=True):
 
 def read_quantization(given: dict[str, Any] | None, flag: str | None, name: str) -> Quantization:
     """From a `quantization_config` or `hf_quant_config.json`, unless `--quantization` names another precision."""
+    flag = flag and flag.lower()
     if flag == "unquant" or not (given or flag):
         return Quantization()
     if not given:

@@ -3,6 +3,9 @@
 import os
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import msgspec
 
 from dryserve.errors import InputError
 from dryserve.scenario import docker, shell
@@ -12,6 +15,8 @@ _MODULES: dict[str, EngineName] = {
     "vllm.entrypoints.openai.api_server": "vllm",
     "vllm.entrypoints.api_server": "vllm",
     "sglang.launch_server": "sglang",
+    "dynamo.vllm": "vllm",  # Dynamo's workers take the engine's own flags
+    "dynamo.sglang": "sglang",
 }
 _PROGRAMS: dict[str, EngineName] = {"vllm": "vllm", "vllm.entrypoints.cli.main": "vllm", "sglang": "sglang"}
 _SHELLS = ("sh", "bash", "zsh", "dash", "ash")
@@ -39,6 +44,8 @@ class Launch:
         self._found = False
         self._depth = 0
         self._size = 0
+        if isinstance(command, str):
+            command = _listed(command) or command
         if isinstance(command, str) or len(command) == 1:
             self._read_script(command if isinstance(command, str) else command[0])
         else:
@@ -162,6 +169,15 @@ class Launch:
         if self._found:
             raise InputError(f"the command starts more than one server. {_ONE_SERVER}")
         self.engine, self.arguments, self._found = engine, arguments, True
+
+
+def _listed(text: str) -> list[str] | None:
+    """The words of a Dockerfile's `CMD ["vllm", "serve", ...]`, or of such a list alone."""
+    listed = text.strip().removeprefix("CMD").removeprefix("ENTRYPOINT").lstrip()
+    if listed.startswith("[") and len(listed) <= shell.MAX_CHARACTERS:
+        with suppress(msgspec.DecodeError, UnicodeError):
+            return msgspec.json.decode(listed.replace("\\\n", ""), type=list[str])
+    return None
 
 
 def _commands(script: str) -> Iterator[list[shell.Word]]:
