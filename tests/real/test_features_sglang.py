@@ -3,8 +3,8 @@
 import os
 
 import pytest
-from hypothesis import strategies as st
-from real.cases import MODEL, cases, pick, spell, write
+from real.cases import MODEL, pick, spell, write
+from real.cases_features import VISION, featured, with_adapters, with_images, with_schemas
 from real.cases_sglang import commands
 from real.differential import assert_identical
 
@@ -14,8 +14,6 @@ from dryserve.verification import verify
 
 CASES = int(os.environ.get("DRYSERVE_DIFFERENTIAL_CASES", "12"))
 DRAFTER = "meta-llama/Llama-3.2-1B-Instruct"
-VISION = "Qwen/Qwen2.5-VL-7B-Instruct"
-SIDE = 28  # pixels of its tokens
 
 
 def speculation(draw, scenario, rows):
@@ -37,51 +35,27 @@ def speculation(draw, scenario, rows):
 def lora(draw, scenario, rows):
     flags = {"enable-lora": True, "max-loras-per-batch": draw(pick(2, 1, 3)), "max-lora-rank": 16}
     scenario["serve"] += spell(flags | {"lora-target-modules": "all"})
-    scenario["workload"]["columns"]["adapter"] = "adapter"
-    names = draw(pick(["a", "b", "c", "d", ""], ["", "", "a", "b"]))
-    for row in rows:
-        row["adapter"] = draw(pick(*names))
+    with_adapters(draw, scenario, rows)
 
 
 def grammars(draw, scenario, rows):
-    scenario["structured_output"] = {"compile_ms": draw(pick(5, 0, 0.4, 3.2, 30, 200)), "mask_us": draw(pick(0, 40))}
-    scenario["workload"]["columns"]["schema"] = "schema"
-    for index, row in enumerate(rows):
-        row["schema"] = draw(pick(f"new{index}", "", "", "a", "b"))
+    with_schemas(draw, scenario, rows, (5, 0, 0.4, 3.2, 30, 200))
 
 
 def images(draw, scenario, rows):
     scenario["serve"][3] = VISION
     scenario["serve"] += ["--mem-fraction-static", "0.85"]  # without chunks, the default leaves an L40S no room
-    scenario["workload"]["columns"]["images"] = "images"
-    for index, row in enumerate(rows):
-        at, row["images"] = 0, []
-        for place in range(draw(pick(1, 0, 2, 3))):
-            name, tokens = draw(pick(("a", 60), ("b", 5), ("c", 9), (f"{index}.{place}", 30), (f"{index}", 7)))
-            at += draw(pick(0, 0, 3, 16, max(row["in"] - at - tokens, 0)))
-            if at + tokens <= row["in"]:
-                row["images"].append({"id": name, "width": tokens * SIDE, "height": SIDE, "offset": at})
-                at += tokens
+    with_images(draw, scenario, rows, 60, 30)
 
 
 FEATURES = {"lora": lora, "speculation": speculation, "grammars": grammars, "images": images}
 
 
-@st.composite
-def featured(draw, feature):
-    scenario, rows = draw(cases(commands()))
-    names = [feature]
-    if feature == "together":
-        left_out = draw(st.lists(pick(*FEATURES), max_size=2))
-        names = [name for name in FEATURES if name not in left_out]
-    for name in names:
-        FEATURES[name](draw, scenario, rows)
-    return scenario, rows
-
-
 @pytest.mark.parametrize("feature", [*FEATURES, "together"])
 def test_random_scenarios_are_identical_step_by_step(feature, launcher, tmp_path):
-    assert_identical(launcher("sglang"), featured(feature), lambda case: write(case, tmp_path), CASES)
+    assert_identical(
+        launcher("sglang"), featured(commands(), FEATURES, feature), lambda case: write(case, tmp_path), CASES
+    )
 
 
 EAGLE = f"--speculative-algorithm EAGLE --speculative-draft-model-path {DRAFTER}"

@@ -5,15 +5,14 @@ import os
 
 import pytest
 from hypothesis import strategies as st
-from real.cases import MIXTURE, MODEL, cases, pick, spell, write
+from real.cases import MIXTURE, MODEL, pick, spell, write
+from real.cases_features import SIDE, VISION, featured, with_adapters, with_images, with_schemas
 from real.cases_vllm import commands
 from real.differential import assert_identical
 from real.test_hybrid_vllm import hybrid_cases, scenario_of, states, windows
 
 CASES = int(os.environ.get("DRYSERVE_DIFFERENTIAL_CASES", "12"))
-VISION = "Qwen/Qwen2.5-VL-7B-Instruct"
 DRAFTERS = {MODEL: "meta-llama/Llama-3.2-1B-Instruct", MIXTURE: "Qwen/Qwen3-0.6B", VISION: VISION}
-SIDE = 28  # pixels of its tokens
 
 
 def number(scenario, flag, default=1 << 30):
@@ -53,17 +52,11 @@ def lora(draw, scenario, rows):
         change(scenario, {"max-num-seqs": seqs})
         budget = max(number(scenario, "max-num-batched-tokens", 0), 6 * seqs)
         change(scenario, {"max-num-batched-tokens": budget if number(scenario, "max-num-batched-tokens", 0) else None})
-    scenario["workload"]["columns"]["adapter"] = "adapter"
-    names = draw(pick(["a", "b", "c", "d", ""], ["", "", "a", "b"]))
-    for row in rows:
-        row["adapter"] = draw(pick(*names))
+    with_adapters(draw, scenario, rows)
 
 
 def grammars(draw, scenario, rows):
-    scenario["structured_output"] = {"compile_ms": draw(pick(5, 0, 0.4, 30, 600)), "mask_us": draw(pick(0, 40))}
-    scenario["workload"]["columns"]["schema"] = "schema"
-    for index, row in enumerate(rows):
-        row["schema"] = draw(pick(f"new{index}", "", "", "a", "b"))
+    with_schemas(draw, scenario, rows, (5, 0, 0.4, 30, 600))
 
 
 def images(draw, scenario, rows):
@@ -76,30 +69,10 @@ def images(draw, scenario, rows):
         change(scenario, {"disable-chunked-mm-input": True})
         widen(scenario, most + 3)
     scenario["encoder"] = {"encode_ms": 0.7, "preprocess_ms": draw(pick(0, 0.3))}
-    scenario["workload"]["columns"]["images"] = "images"
-    for index, row in enumerate(rows):
-        at, row["images"] = 0, []
-        for place in range(draw(pick(1, 0, 2, 3))):
-            name, tokens = draw(pick(("a", most), ("b", 5), ("c", 9), (f"{index}.{place}", most), (f"{index}", 7)))
-            at += draw(pick(0, 0, 3, 16, max(row["in"] - at - tokens, 0)))
-            if at + tokens <= row["in"]:
-                row["images"].append({"id": name, "width": tokens * SIDE, "height": SIDE, "offset": at})
-                at += tokens
+    with_images(draw, scenario, rows, most, most)
 
 
 FEATURES = {"images": images, "speculation": speculation, "lora": lora, "grammars": grammars}
-
-
-@st.composite
-def featured(draw, feature):
-    scenario, rows = draw(cases(commands()))
-    names = [feature]
-    if feature == "together":
-        left_out = draw(st.lists(pick(*FEATURES), max_size=2))
-        names = [name for name in FEATURES if name not in left_out]
-    for name in names:
-        FEATURES[name](draw, scenario, rows)
-    return scenario, rows
 
 
 @st.composite
@@ -113,5 +86,7 @@ def hybrid_with_drafts(draw):
 
 @pytest.mark.parametrize("feature", [*FEATURES, "together", "hybrid"])
 def test_random_scenarios_are_identical_step_by_step(feature, launcher, tmp_path_factory):
-    strategy, written = (hybrid_with_drafts(), scenario_of) if feature == "hybrid" else (featured(feature), write)
+    strategy, written = (
+        (hybrid_with_drafts(), scenario_of) if feature == "hybrid" else (featured(commands(), FEATURES, feature), write)
+    )
     assert_identical(launcher("vllm"), strategy, lambda case: written(case, tmp_path_factory.mktemp("case")), CASES)
