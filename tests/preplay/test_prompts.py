@@ -43,7 +43,7 @@ def test_a_conversation_is_read_up_to_its_first_question(read):
     ("content", "message"),
     [
         (b"\n", "no prompts"),
-        ("a".encode("utf-16-le"), "not UTF-8"),
+        ("a".encode("utf-16"), "not UTF-8"),
         ([{"text": "a"}], "record 1: no prompt"),
         ([{"prompt": "a", "timestamp": 1}, {"prompt": "b"}], "record 2: timestamp is missing"),
         ([{"prompt": "a", "image_data": "cat.png"}], "only text"),
@@ -56,7 +56,7 @@ def test_bad_prompts(read, content, message):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--out a", "dryserve[transformers]"), ("--out p", "file of prompts"), ("--out no/a", "cannot write")],
+    [("--out a", "dryserve[transformers]"), ("--out p", "the command reads it"), ("--out no/a", "cannot write")],
 )
 def test_the_command_stops_before_it_loads_a_model(tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)

@@ -32,10 +32,10 @@ def test_block_size_is_checked_and_asked_for_where_unclear(tmp_path):
         opened(write_jsonl(tmp_path, [mooncake(0, 1000, [1])]))
     path = write_jsonl(tmp_path, [mooncake(0, 25, [1, 2, 3, 4, 5]), mooncake(1, 25, [1, 2, 3, 4, 6])])
     assert hits(load(path, block_size=6)) == [0, 24]
-    with pytest.raises(InputError, match="line 1: 5 hash_ids for 25 tokens do not fit blocks of 64"):
+    with pytest.raises(InputError, match="line 1: 5 ids for 25 tokens do not fit blocks of 64"):
         opened(path, block_size=64)
     records = [mooncake(0, 5000, [1] * 10), mooncake(0, 5100, [1] * 10), mooncake(0, 9000, [1] * 3)]
-    with pytest.raises(InputError, match="line 3: 3 hash_ids"):
+    with pytest.raises(InputError, match="line 3: 3 ids"):
         opened(write_jsonl(tmp_path, records))
 
 

@@ -8,8 +8,11 @@ import pytest
 from workload.support import drain, hits, load, opened, rows, write, write_jsonl
 
 from dryserve.errors import InputError
+from dryserve.workload.reader import Reader
 from dryserve.workload.replay import Replay
 from dryserve.workload.spec import WorkloadSpec
+from dryserve.workload.support import Support
+from dryserve.workload.survey import RowSurvey
 
 COLUMNS = {"arrival": "t", "input": "in", "output": "out"}
 LOG = {"columns": COLUMNS, "time_unit": "s"}
@@ -130,13 +133,18 @@ def test_a_rate_replaces_the_times_and_a_shared_prefix_adds_reuse(tmp_path):
     assert (requests[1].arrival_ns, hits(requests), workload.knows_prefixes) == (100_000_000, [0, 5], True)
 
 
+def replay(path, unit, kept_cells):
+    spec = WorkloadSpec(trace=str(path), columns=COLUMNS, time_unit=unit)
+    return Replay(spec, 0, RowSurvey(Reader(spec, Support()), kept_cells), 0, Support())
+
+
 @pytest.mark.parametrize("jitter", [0, 3, 3000, 10**6])
 @pytest.mark.parametrize("kept_cells", [0, 10**6])
 def test_rows_are_sorted_stably_whether_kept_or_streamed(tmp_path, jitter, kept_cells):
     random = Random(jitter)
     times = [at // 3 + random.randint(0, jitter) for at in range(9000)]
     path = write(tmp_path, "t,in,out\n" + "".join(f"{time},{at + 1},1\n" for at, time in enumerate(times)))
-    requests = drain(Replay(WorkloadSpec(trace=str(path), columns=COLUMNS, time_unit="ns"), 0, kept_cells))
+    requests = drain(replay(path, "ns", kept_cells))
     first = min(times)
     assert [(r.arrival_ns, r.index) for r in requests] == sorted((time - first, at) for at, time in enumerate(times))
     assert all(request.input_tokens == request.index + 1 for request in requests)
@@ -144,14 +152,14 @@ def test_rows_are_sorted_stably_whether_kept_or_streamed(tmp_path, jitter, kept_
 
 def test_a_nearly_ordered_log_is_not_held_in_memory(tmp_path):
     path = write(tmp_path, "t,in,out\n" + "".join(f"{at + 50 * (at % 2)},1,1\n" for at in range(20_000)))
-    workload = Replay(WorkloadSpec(trace=str(path), columns=COLUMNS, time_unit="s"), 0, 0)
+    workload = replay(path, "s", 0)
     while workload.take():
         assert len(workload.waiting) < 4500
 
 
 def test_rows_appended_during_the_run_are_left_out(tmp_path):
     path = write(tmp_path, CLEAN)
-    workload = Replay(WorkloadSpec(trace=str(path), columns=COLUMNS, time_unit="s"), 0, 0)
+    workload = replay(path, "s", 0)
     write(tmp_path, CLEAN + "3,1,1\n")
     assert rows(drain(workload)) == EXPECTED
 

@@ -8,6 +8,8 @@ from dryserve.errors import InputError
 from dryserve.workload.programs import Programs
 from dryserve.workload.scripts import Call, Script
 from dryserve.workload.spec import WorkloadSpec
+from dryserve.workload.support import Support
+from dryserve.workload.survey import ProgramSurvey
 
 
 def waits(found):
@@ -142,7 +144,7 @@ def test_a_large_trace_is_read_as_it_is_taken():
             read.append(at)
             yield Script(str(at), [Call(5, 5, at ^ 1)])
 
-    programs = Programs(msgspec.convert({"trace": "t"}, WorkloadSpec), 0, 0, scripts, kept=0)
+    programs = Programs(msgspec.convert({"trace": "t"}, WorkloadSpec), 0, ProgramSurvey("t", scripts, 0), 0, Support())
     firsts = programs.take()
     assert len(read) < 9000 + 3000
     assert [first.arrival_ns for first in firsts + drain(programs)] == list(range(9000))

@@ -1,6 +1,5 @@
 """`dryserve preplay`."""
 
-import os
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
@@ -51,14 +50,12 @@ def main(arguments: Namespace) -> int:
 
 def _check(arguments: Namespace) -> None:
     """Before the model runs, which may take hours."""
+    from dryserve.files import check_apart, check_place
+
     for flag, value in (("--max-tokens", arguments.max_tokens), ("--limit", arguments.limit)):
         if value is not None and not 1 <= value <= MAX_TOKENS:
             raise InputError(f"{flag} is {value}. Give a number from 1 to {MAX_TOKENS:,}.")
     if not (arguments.temperature == 0 or 0.01 <= arguments.temperature <= 100):
         raise InputError(f"--temperature is {arguments.temperature}. Give 0, or a number from 0.01 to 100.")
-    out = os.path.realpath(arguments.out)
-    if out == os.path.realpath(arguments.prompts):
-        raise InputError(f"{arguments.out}: that is the file of prompts. Choose another for --out.")
-    folder = os.path.dirname(out)
-    if (os.path.exists(out) and not os.path.isfile(out)) or not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
-        raise InputError(f"{arguments.out}: cannot write a file there. Choose another place for --out.")
+    check_apart([arguments.out], [arguments.prompts])
+    check_place(arguments.out)

@@ -9,13 +9,13 @@ from dryserve.cli import options
 from dryserve.cli.progress import progress_bar
 from dryserve.errors import InputError
 from dryserve.runtime import hot_section
-from dryserve.scenario.document import MOST_MIB
 
 if TYPE_CHECKING:
     from dryserve.workload.request import Traffic
 
 # Traffic does not depend on the deployment, so a scenario need not have one.
 _ANY_DEPLOYMENT = {"gpu": "h100-sxm", "serve": "vllm serve any/model", "engine_version": None, "prefill": None}
+_HEAD_BYTES = 1 << 20
 _SCENARIO = re.compile(r'(?mi)^(workload|serve|gpu) *:|^\{?\s{0,8}"workload" *: *\{')
 
 
@@ -41,11 +41,9 @@ def main(arguments: Namespace) -> int:
 
 
 def _head(path: str) -> str:
-    """Enough to tell what a file is. One that cannot be read is left for its reader to report."""
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        return ""
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        return file.read(MOST_MIB << 20)
+    from dryserve.workload.files import first_bytes
+
+    return first_bytes(path, _HEAD_BYTES).decode("utf-8-sig", errors="replace")
 
 
 def _describe(arguments: Namespace) -> None:
@@ -66,8 +64,11 @@ def _describe(arguments: Namespace) -> None:
 
 
 def _open(path: str, is_scenario: bool, settings: list[str]) -> "Traffic":
+    from msgspec.structs import replace
+
     from dryserve.scenario.draft import parse_override
     from dryserve.scenario.load import load_scenario
+    from dryserve.workload.formats import HasNoTimes
     from dryserve.workload.open import open_traffic
 
     overrides = _ANY_DEPLOYMENT | ({} if is_scenario else {"workload.trace": path})
@@ -79,11 +80,11 @@ def _open(path: str, is_scenario: bool, settings: list[str]) -> "Traffic":
         raise InputError(f"{path}: has no workload. Add one, or give a trace.")
     try:
         return open_traffic(scenario.workload, scenario.seed)
-    except InputError as error:
-        if scenario.workload.replaces_times or not re.search(r"\brate\b.*\bconcurrency\b", str(error)):
+    except HasNoTimes:
+        if scenario.workload.trace is None or scenario.workload.speedup or scenario.workload.time_unit:
             raise
     # A trace with no times cannot be run as it is, but has lengths and reuse all the same.
-    return _open(path, is_scenario, [*settings, "concurrency=1"])
+    return open_traffic(replace(scenario.workload, concurrency=1), scenario.seed)
 
 
 def _match(arguments: Namespace) -> None:

@@ -1,5 +1,6 @@
 """The prompts to run: lines of text, or the rows of an autobench or ShareGPT file."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import closing
@@ -9,8 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from dryserve.errors import InputError
+from dryserve.files import unreadable
 from dryserve.workload import cells
-from dryserve.workload.files import Page, read_pages
+from dryserve.workload.files import Page, first_bytes, read_pages
 from dryserve.workload.limits import MAX_LINE_BYTES, MAX_SPAN_NS, MAX_YEARS
 from dryserve.workload.prompts import message_images, turn_text
 
@@ -34,16 +36,10 @@ class Prompt(Struct):
 
 
 def read_prompts(path: str, limit: int | None = None) -> list[Prompt]:
-    try:
-        with open(path, "rb") as file:
-            has_rows = _ROWS.match(file.read(4096)) or path.lower().endswith((".csv", ".tsv", ".json", ".jsonl"))
-            if not file.seekable():
-                raise InputError(f"{path}: prompts cannot come from a pipe. Save them to a file first.")
-        prompts = list(islice(_rows(path) if has_rows else _lines(path), limit))
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror or error}).") from None
-    except UnicodeError:
-        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
+    if os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path):
+        raise InputError(f"{path}: prompts cannot come from a pipe. Save them to a file first.")
+    has_rows = _ROWS.match(first_bytes(path, 4096)) or path.lower().endswith((".csv", ".tsv", ".json", ".jsonl"))
+    prompts = list(islice(_rows(path) if has_rows else _lines(path), limit))
     if not prompts:
         raise InputError(f"{path}: it holds no prompts.")
     _start_clock(prompts)
@@ -60,14 +56,18 @@ def _start_clock(prompts: list[Prompt]) -> None:
 
 
 def _lines(path: str) -> Iterator[Prompt]:
-    with open(path, encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
-            if "\0" in line:
-                raise UnicodeError
-            if len(line) == MAX_LINE_BYTES:
-                raise InputError(f"{path}, line {number}: over {MAX_LINE_BYTES >> 20} MiB. Put one prompt a line.")
-            if text := line.strip():
-                yield Prompt(f"{path}, line {number}", text)
+    """A line at a time, so that `--limit` can take the start of a large corpus."""
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
+                if len(line) == MAX_LINE_BYTES:
+                    raise InputError(f"{path}, line {number}: over {MAX_LINE_BYTES >> 20} MiB. Put one prompt a line.")
+                if text := line.strip():
+                    yield Prompt(f"{path}, line {number}", text)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _rows(path: str) -> Iterator[Prompt]:
@@ -96,7 +96,7 @@ def _times(page: Page) -> list[int] | list[None]:
 
 def _prompt(page: Page, at: int, messages: Any, given: Any, *conversations: Any) -> Prompt:
     """It is empty for a conversation in which nothing is asked."""
-    place, given = f"{page.path}, {page.noun} {page.numbers[at]}", messages or given
+    place, given = page.place(at), messages or given
     turns = next((one for one in conversations if isinstance(one, list)), None)
     if turns is not None:
         chat = [_message(page, at, turn) for turn in turns]

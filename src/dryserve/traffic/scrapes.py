@@ -9,9 +9,10 @@ from email.utils import parsedate_to_datetime
 from msgspec import Struct
 
 from dryserve.errors import InputError
+from dryserve.files import read_text
 
-MAX_BYTES = 64 << 20
-MAX_LINE = 1 << 16
+_MOST_MIB = 64
+_LONGEST_LINE = 1 << 16
 
 # Names have no engine and no `_total`. Of several, the first that a server has counts: the others are older.
 PROMPTS = ("request_prompt_tokens", "prompt_tokens_histogram")
@@ -68,7 +69,7 @@ def is_scrape(text: str) -> bool:
 
 def read_scrape(path: str) -> Scrape:
     scrape = Scrape(path)
-    for number, line in enumerate(_read(path).splitlines(), 1):
+    for number, line in enumerate(read_text(path, _MOST_MIB, "a scrape").splitlines(), 1):
         try:
             _read_line(scrape, line.strip())
         except ValueError as error:
@@ -80,19 +81,6 @@ def read_scrape(path: str) -> Scrape:
         )
     scrape.counters = _without_copies(scrape.counters)
     return scrape
-
-
-def _read(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{path}: is larger than 64 MiB, the limit for a scrape. Is it the right file?")
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: is not UTF-8 text. Save it with `curl -i -o FILE URL`.") from None
 
 
 def _read_line(scrape: Scrape, line: str) -> None:
@@ -123,7 +111,7 @@ def _sample(line: str) -> tuple[dict[str, str], float, float | None]:
     from prometheus_client.parser import text_string_to_metric_families
 
     with suppress(ValueError, IndexError, OverflowError):
-        if len(line) <= MAX_LINE:
+        if len(line) <= _LONGEST_LINE:
             sample = next(iter(text_string_to_metric_families(line))).samples[0]
             labels, taken_at = dict(sample.labels), float(sample.timestamp or 0)
             if "_bucket" in sample.name:

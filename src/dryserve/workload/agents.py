@@ -66,7 +66,7 @@ class _Thread:
 
 
 class Generator(Workload):
-    def __init__(self, spec: WorkloadSpec, seed: int, group: int = 0, support: Support | None = None) -> None:
+    def __init__(self, spec: WorkloadSpec, seed: int, group: int, support: Support) -> None:
         super().__init__(spec.concurrency or 0, spec.ignore_eos is True, True)
         agents = spec.agents
         assert agents is not None
@@ -105,7 +105,7 @@ class Generator(Workload):
         self.subagents = Lengths(agents.subagents, stream(seed, "subagents"))
         self.sub_tool_calls = Lengths(agents.subagent_tool_calls, stream(seed, "subagent tool calls"))
 
-        self.outfitter = Outfitter(spec, seed, group, support or Support()) if spec.has_extras else None
+        self.outfitter = Outfitter(spec, seed, group, support) if spec.has_extras else None
         self.images = None if self.outfitter is None else self.outfitter.draws
         if self.images is not None:
             self.images.fit(self.piece)

@@ -1,24 +1,27 @@
 """What a trace's row asks for besides text."""
 
+from msgspec import Struct
 
-class Picture:
+
+class Picture(Struct):
     """An image before it has a key and a place. `name` is empty and `offset` is -1 where they are not known."""
 
-    def __init__(self, name: str, width: int, height: int, tokens: int, offset: int) -> None:
-        self.name = name
-        self.width = width
-        self.height = height
-        self.tokens = tokens
-        self.offset = offset
+    name: str
+    width: int
+    height: int
+    tokens: int
+    offset: int
 
 
-class Asked:
-    def __init__(self) -> None:
-        self.adapter = ""
-        self.pictures: list[Picture] = []
-        self.counted = True  # whether the row's input tokens include its pictures'
-        self.schema = ""
-        self.samples = 1
+class Asked(Struct):
+    adapter: str = ""
+    pictures: list[Picture] = []
+    counted: bool = True  # whether the row's input tokens include its pictures'
+    schema: str = ""
+    samples: int = 1
+
+    def cells(self) -> int:
+        return 5 + 5 * len(self.pictures)
 
     @property
     def names_images(self) -> bool:

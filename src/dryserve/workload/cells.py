@@ -12,10 +12,14 @@ from dryserve.workload.files import Page
 from dryserve.workload.limits import MAX_PRIORITY, MAX_SPAN_NS, MAX_TOKENS, MAX_YEARS
 
 UNIT_NS: Final = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
-_EMPTY: Final = ("", "null", "none", "nan", "na", "n/a", "-")
+_EMPTY: Final = frozenset(("", "null", "none", "nan", "na", "n/a", "-", "<na>", "#n/a", "\\n"))
 _THOUSANDS: Final = re.compile(r"\d{1,3}(?:[,.\s']\d{3}){1,3}")
 _EPOCH: Final = datetime(1970, 1, 1)
 _EPOCH_UTC: Final = datetime(1970, 1, 1, tzinfo=UTC)
+_DAY: Final = r"(.{6,30}?),?[ T:@]+"
+_TIME_OF_DAY: Final = r"(\d\d?):(\d\d)(:\d\d(?:[.,]\d+)?)?\s?([AP]M)?"
+# A zone's name says nothing more after its offset, where Go and JavaScript put it.
+_ZONE: Final = r"\s?(?:Z|UTC|GMT)?(?:([+-][\d:]+)(?: [A-Z]{3,5}| \([A-Z ]{3,40}\))?)?\s?"
 # Below this, a float's rounding error is a small fraction of a nanosecond.
 _EXACT_FLOAT_NS: Final = 1e14
 
@@ -26,6 +30,10 @@ def label(value: object) -> str:
     return "" if text.lower() in _EMPTY else text
 
 
+def labels(page: Page, name: str) -> list[str]:
+    return [label(value) for value in page.column(name)]
+
+
 def bad(page: Page, at: int, name: str, value: object, expected: str) -> InputError:
     found = f"is {str(value)[:60]!r}" if value is not None and value != "" else "is missing"
     return page.error(at, f"{name} {found}; expected {expected}. Correct the row, or leave it out with workload.where.")
@@ -33,6 +41,8 @@ def bad(page: Page, at: int, name: str, value: object, expected: str) -> InputEr
 
 def counts(page: Page, name: str, values: list[Any], optional: bool) -> list[int]:
     """Token counts. An empty cell of an optional column is 0."""
+    if optional and values.count(None) == len(values):
+        return [0] * len(values)
     try:
         # "1.000" converts to 1, but may be a thousand.
         if not (page.header is not None and "." in "".join(values)):
@@ -65,7 +75,7 @@ def priorities(page: Page, name: str, values: list[Any]) -> list[int]:
 def timeouts_ns(page: Page, name: str, values: list[Any], unit: str) -> list[int]:
     """A number is in `unit` unless it carries its own. An empty cell is 0, which means no timeout."""
     texts = [label(value) or "0" for value in values]
-    times = suffixed_ns(page, name, [text + unit if is_number(text) else text for text in texts])
+    times = durations_ns(page, name, [text + unit if is_number(text) else text for text in texts])
     for at, time in enumerate(times):
         if not 0 <= time <= MAX_SPAN_NS:
             raise bad(page, at, name, values[at], f"a duration from 0 to {MAX_YEARS} years")
@@ -129,22 +139,33 @@ def _number_ns(value: object, unit_ns: int, decimal_comma: bool) -> int:
         return round(scaled)
     if not abs(scaled) < 1e27:
         raise ValueError(text)
+    whole, _, fraction = text.partition(".")
+    if whole.isdigit() and fraction.isdigit() and unit_ns % 10 ** len(fraction) == 0:
+        return int(whole + fraction) * (unit_ns // int(10 ** len(fraction)))
     from decimal import Decimal
 
     return round(Decimal(text) * unit_ns)
 
 
-def suffixed_ns(page: Page, name: str, values: list[Any]) -> list[int]:
-    """Durations that carry their own unit, as in 250ms."""
+def durations_ns(page: Page, name: str, values: list[Any]) -> list[int]:
+    """Durations that carry their own unit."""
     times: list[int] = []
     for value in values:
-        text = label(value)
-        number = text.rstrip("smun")
         try:
-            times.append(_number_ns(number, UNIT_NS[text[len(number) :]], page.decimal_comma))
+            times.append(_duration_ns(label(value), page.decimal_comma))
         except (ValueError, ArithmeticError, KeyError):
-            raise bad(page, len(times), name, value, "a duration such as 1.5s or 250ms") from None
+            raise bad(page, len(times), name, value, "a duration such as 1.5s, 250ms or 00:00:01.5") from None
     return times
+
+
+def _duration_ns(text: str, decimal_comma: bool) -> int:
+    if ":" in text and (clock := re.fullmatch(r"(?:(\d{1,5}) days?,? )?(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)", text)):
+        days, hours, minutes, seconds = clock.groups("0")
+        whole_minutes = (24 * int(days) + int(hours)) * 60 + int(minutes)
+        return whole_minutes * 60 * UNIT_NS["s"] + _number_ns(seconds, UNIT_NS["s"], True)
+    text = text.replace("\N{MICRO SIGN}", "u")
+    number = text.rstrip("smun")
+    return _number_ns(number, UNIT_NS[text[len(number) :]], decimal_comma)
 
 
 def dates_ns(page: Page, name: str, values: list[Any]) -> list[int]:
@@ -161,11 +182,15 @@ def dates_ns(page: Page, name: str, values: list[Any]) -> list[int]:
             expected = "a date and time, year first, such as 2025-01-31 09:30:00.25"
             if re.match(r"\s*\d\d?[-/]\d\d?[-/]\d", text):
                 expected += ", as countries differ on whether day or month comes first"
+            elif re.search(r":\d\d\S* ([AP]M )?(?!UTC|GMT)[A-Z]{3,5}\b", text):
+                expected += ", with an offset such as +01:00 in place of a zone's name"
             raise bad(page, len(times), name, value, expected) from None
     return times
 
 
 def _iso_ns(text: str) -> int:
+    if "M" in text or "m" in text:  # `fromisoformat` would skip a PM between six decimals and an offset
+        raise ValueError(text)
     moment = datetime.fromisoformat(text)
     since = moment - (_EPOCH if moment.tzinfo is None else _EPOCH_UTC)
     ns = ((since.days * 86_400 + since.seconds) * 1_000_000 + since.microseconds) * 1_000
@@ -183,8 +208,7 @@ def _iso_ns(text: str) -> int:
 
 def _as_iso(text: str) -> str:
     """Other spellings that leave no doubt of day and month: year first, the month by name, or 31.01.2025."""
-    text = text.strip().upper().removesuffix("UTC").removesuffix("GMT").strip()
-    parts = re.fullmatch(r"(.{6,30}?),?[ T:]+(\d\d?):(\d\d)(:\d\d(?:[.,]\d+)?)? ?([AP]M)? ?(Z|[+-][\d:]+)?", text)
+    parts = re.fullmatch(_DAY + _TIME_OF_DAY + _ZONE, text.strip(" \t[]").upper())
     if parts is None:
         raise ValueError(text)
     day, hour, minute, second, half, zone = parts.groups("")
@@ -197,7 +221,7 @@ def _iso_day(text: str) -> str:
     if re.fullmatch(r"\d\d?\.\d\d?\.\d{4}", text):
         return str(datetime.strptime(text, "%d.%m.%Y").date())
     day = " ".join(re.split(r"[-/., ]+", text))
-    for spelling in ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a %d %b %Y"):
+    for spelling in ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%d %B %Y", "%B %d %Y", "%a %d %b %Y", "%a %b %d %Y"):
         try:
             return str(datetime.strptime(day, spelling).date())
         except ValueError:

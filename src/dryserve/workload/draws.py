@@ -111,6 +111,24 @@ def _leave(request: Request, after_ns: i64, cancels: bool) -> None:
         request.cancels = cancels
 
 
+class Speedup:
+    """Spans of a trace's time, divided exactly by `workload.speedup`."""
+
+    def __init__(self, spec: WorkloadSpec) -> None:
+        self.path = spec.trace
+        self.faster, self.slower = float(spec.speedup or 1.0).as_integer_ratio()
+
+    def scaled(self, span_ns: int) -> int:
+        return span_ns if self.faster == self.slower else (span_ns * self.slower + self.faster // 2) // self.faster
+
+    def check(self, span_ns: int) -> None:
+        if self.scaled(span_ns) > MAX_SPAN_NS:
+            raise InputError(
+                f"{self.path}: the replay would last over {MAX_YEARS} years. Check its times, their unit and "
+                "workload.speedup."
+            )
+
+
 class Arrivals:
     """Times as `vllm bench serve` draws them: gamma gaps, scaled so that `count` of them last exactly count / rate."""
 

@@ -105,11 +105,18 @@ SESSION_LOG = "a log of sessions"
 
 
 class HoldsPrograms(InputError):
-    """The trace is for `sessions.open_programs`."""
+    """The trace is for `sessions.open.survey_programs`."""
 
     def __init__(self, path: str, kind: str) -> None:
         super().__init__(f"{path}: this is {kind}, whose calls depend on one another. Keep one kind a folder.")
         self.kind = kind
+
+
+class HasNoTimes(InputError):
+    def __init__(self, path: str | None, or_else: str = "") -> None:
+        super().__init__(
+            f"{path}: the trace has no arrival times. Give workload.rate or workload.concurrency{or_else}."
+        )
 
 
 def chained_kind(page: Page, found: Format, spec: WorkloadSpec) -> str | None:
@@ -155,7 +162,7 @@ def extra_cells(page: Page, found: Format, spec: WorkloadSpec, notes: dict[str, 
     columns = {role: page.column(found.columns[role]) for role in USUAL_NAMES if role in found.columns}
     if found.name == "log":
         return columns
-    present = {plain(name) for name in page.header or set().union(*page.records)}
+    present = {plain(name) for name in page.names()}
     bodies = [body for body in BODIES if plain(body) in present]
     for role, names in USUAL_NAMES.items():
         paths = [name for name in names if plain(name) in present]

@@ -21,3 +21,5 @@ MAX_GZIP_RATIO: Final = 500
 
 # Requests that are read or made at a time.
 BATCH: Final = 2048
+# A trace of up to this many cells (about 40 bytes each) is kept from its first pass; a larger one is read again.
+KEPT_CELLS: Final = 1_000_000

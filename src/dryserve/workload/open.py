@@ -10,12 +10,10 @@ from dryserve.workload.support import Support
 
 def open_traffic(spec: WorkloadSpec, seed: int, support: Support | None = None) -> Traffic:
     """`support` is that of the deployment that will get the traffic, if there is one."""
-    classes = spec.classes or {}
-    if spec.trace is not None:
-        workload, names = _open_trace(spec, seed, 0, support)
+    support, classes = support or Support(), spec.classes or {}
+    if spec.trace is not None or not classes:
+        workload, names = _open(spec, seed, 0, support)
         return Traffic([workload], [_class(name, classes.get(name)) for name in names])
-    if not classes:
-        return Traffic([open_workload(spec, seed, 0, support)], [])
     # Seeded by name, so that adding a class leaves the others as they were.
     workloads = [
         open_workload(one, stream(seed, f"class/{name}").getrandbits(63), group, support)
@@ -26,39 +24,23 @@ def open_traffic(spec: WorkloadSpec, seed: int, support: Support | None = None) 
 
 def open_workload(spec: WorkloadSpec, seed: int, group: int = 0, support: Support | None = None) -> Workload:
     """Bad input raises InputError here, before any request is taken."""
+    return _open(spec, seed, group, support or Support())[0]
+
+
+def _open(spec: WorkloadSpec, seed: int, group: int, support: Support) -> tuple[Workload, list[str]]:
+    """With the names in a trace's class column."""
     if spec.trace is not None:
-        return _open_trace(spec, seed, group, support)[0]
+        from dryserve.workload.traces import open_trace
+
+        return open_trace(spec, seed, group, support)
     if spec.agents is not None:
         from dryserve.workload.agents import Generator
 
-        return Generator(spec, seed, group, support)
+        return Generator(spec, seed, group, support), []
 
     from dryserve.workload.synthetic import Synthetic
 
-    return Synthetic(spec, seed, group, support)
-
-
-def _open_trace(spec: WorkloadSpec, seed: int, group: int, support: Support | None) -> tuple[Workload, list[str]]:
-    """With the names in its class column."""
-    from dryserve.workload.files import PREPLAY_MARK, starts_with
-    from dryserve.workload.formats import HoldsPrograms
-    from dryserve.workload.replay import Replay
-
-    if starts_with(spec.trace or "", PREPLAY_MARK):
-        from dryserve.workload.routed import RoutedReplay
-
-        return RoutedReplay(spec, seed, group, support or Support()), []
-    try:
-        replay = Replay(spec, seed, group=group, support=support)
-    except HoldsPrograms as found:
-        kind = found.kind
-    else:
-        return replay, replay.classes.names
-
-    from dryserve.workload.sessions.open import open_programs
-
-    programs = open_programs(kind, spec, seed, group, support or Support())
-    return programs, programs.classes.names
+    return Synthetic(spec, seed, group, support), []
 
 
 def _class(name: str, spec: ClassSpec | None) -> TrafficClass:

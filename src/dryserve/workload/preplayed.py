@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from dryserve.errors import InputError
-from dryserve.files import write_files
+from dryserve.files import read_bytes, write_files
 from dryserve.workload.files import PREPLAY_MARK
 from dryserve.workload.limits import MAX_DOCUMENT_BYTES, MAX_SPAN_NS, MAX_TOKENS
 
@@ -61,11 +61,9 @@ def write_preplay(path: str, preplay: Preplay) -> None:
 
 
 def read_preplay(path: str) -> Preplay:
-    if os.path.getsize(path) > MAX_DOCUMENT_BYTES:
+    if os.path.getsize(path) > MAX_DOCUMENT_BYTES:  # refused before it fills the memory
         raise InputError(f"{path}: over {MAX_DOCUMENT_BYTES >> 30} GiB. Run dryserve preplay on fewer prompts.")
-    with open(path, "rb") as file:
-        file.seek(len(PREPLAY_MARK))
-        data = file.read()
+    data = memoryview(read_bytes(path, MAX_DOCUMENT_BYTES >> 20, "a preplay file"))[len(PREPLAY_MARK) :]
     try:
         if (version := msgspec.msgpack.decode(data, type=_Header).version) != VERSION:
             raise InputError(f"{path}: a preplay file of version {version}, not {VERSION}. Upgrade dryserve.")

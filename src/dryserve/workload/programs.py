@@ -1,24 +1,18 @@
 """A trace's programs as requests that wait on one another, in order of their start."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from heapq import heappop, heappush
-from itertools import accumulate
-from typing import Final
 
-from dryserve.errors import InputError
-from dryserve.workload.draws import Arrivals, ClassColumn, Clients
+from dryserve.workload.draws import Arrivals, ClassColumn, Clients, Speedup
 from dryserve.workload.extras import Outfitter
-from dryserve.workload.limits import BATCH, MAX_CLASSES, MAX_SPAN_NS, MAX_TOKENS, MAX_YEARS
+from dryserve.workload.limits import BATCH
 from dryserve.workload.request import Program, Request, Run, Workload
 from dryserve.workload.scripts import Call, Script
 from dryserve.workload.spec import WorkloadSpec
 from dryserve.workload.support import Support
+from dryserve.workload.survey import ProgramSurvey
 from dryserve.workload.texts import BlockTree, History, PrefixGroups, branch
 from dryserve.workload.turns import Turn, TurnTree
-
-# A trace of up to this many cells (about 40 bytes each) is kept from the first pass; a larger one is read again.
-_KEPT_CELLS: Final = 1_000_000
-_CELLS_A_CALL: Final = 16
 
 
 class _Texts:
@@ -50,7 +44,9 @@ class _Texts:
             elif last is not None and call.shared:
                 text = last.text_sharing(call.shared)
             elif call.ids:
-                text = self.first_prompts.setdefault(size, BlockTree(size)).text(call.ids, call.prompt)
+                if size not in self.first_prompts:
+                    self.first_prompts[size] = BlockTree(size)
+                text = self.first_prompts[size].text(call.ids, call.prompt)
             else:
                 self.history.under(_adapter(call, adapter))
                 text = self.history.text("program", call.cached, call.prompt, call.answer)
@@ -70,53 +66,28 @@ def _adapter(call: Call, drawn: str) -> str:
 
 
 class Programs(Workload):
-    """`read` gives all the scripts anew each time. A first pass checks them, before the run starts."""
-
-    def __init__(
-        self,
-        spec: WorkloadSpec,
-        seed: int,
-        group: int,
-        read: Callable[[], Iterator[Script]],
-        kept: int = _KEPT_CELLS,
-        support: Support | None = None,
-    ) -> None:
+    def __init__(self, spec: WorkloadSpec, seed: int, survey: ProgramSurvey, group: int, support: Support) -> None:
         super().__init__(spec.concurrency or 0, spec.ignore_eos is True, True)
         self.has_programs = True
-        self.path = spec.trace
+        self.survey = survey
+        self.count: int = survey.count
         self.retimed = spec.replaces_times
-        self.faster, self.slower = float(spec.speedup or 1.0).as_integer_ratio()
         self.cap = spec.max_tokens if isinstance(spec.max_tokens, int) else 0
-        self.asks = False
-        self.changes_text = False
-        starts: list[int] = []
-        labels: dict[str, None] = {}
-        scripts: list[Script] = []
-        for script in read():
-            self._check(script, labels)
-            starts.append(script.calls[0].start)
-            kept -= sum([_CELLS_A_CALL + len(call.ids) for call in script.calls])
-            scripts.append(script)
-            if kept < 0:
-                scripts.clear()
-        if not starts:
-            raise InputError(f"{self.path}: it holds no calls{' that match workload.where' if spec.where else ''}.")
-        self.count = len(starts)
-        self.origin = min(starts)
-        if not self.retimed:
-            self._check_span(max(starts) - self.origin)
-            if self.count > 1 and max(starts) == self.origin:
-                self.notes.append("All programs start at once. workload.rate or workload.concurrency spreads them.")
-        # From the last program to the first, the earliest start of it and of any later one.
-        self.floors: list[int] = list(accumulate(reversed(starts), min))
-        self.scripts: Iterator[Script] = iter(scripts) if scripts else read()
+        self.floors: list[int] = survey.floors.copy()  # of the programs that are still to be read
+        self.origin = self.floors[-1]
+        self.speedup = Speedup(spec)
+        self.speedup.check(max(survey.longest_ns, 0 if self.retimed else survey.latest - self.origin))
+        if not self.retimed and self.count > 1 and survey.latest == self.origin:
+            self.notes.append("All programs start at once. workload.rate or workload.concurrency spreads them.")
+        self.notes.extend(survey.notes)
+        self.scripts: Iterator[Script] = iter(survey.scripts)
         self.texts = _Texts(spec, seed)
         self.arrivals = Arrivals(spec, self.count, seed)
         self.clients = Clients(spec, seed, group)
-        self.classes = ClassColumn(spec, list(labels), seed)
+        self.classes = ClassColumn(spec, list(survey.classes), seed)
         self.outfitter: Outfitter | None = None
-        if spec.has_extras or self.asks:
-            self.outfitter = Outfitter(spec, seed, group, support or Support(), self.changes_text)
+        if spec.has_extras or survey.asks:
+            self.outfitter = Outfitter(spec, seed, group, support, survey.changes_text)
         self.waiting: list[tuple[int, int, Request]] = []
         self.made = 0
         self.floor = 0
@@ -136,34 +107,14 @@ class Programs(Workload):
     def progress(self) -> float:
         return 1.0 - len(self.floors) / self.count
 
-    def _check(self, script: Script, labels: dict[str, None]) -> None:
-        for call in script.calls:
-            self._check_span(max(call.delay or 0, call.start - script.calls[0].start))
-            if call.prompt > MAX_TOKENS:
-                raise InputError(f"{self.path}: a prompt of {script.name[:60]} has over {MAX_TOKENS} tokens.")
-            if call.asked is not None:
-                self.asks = True
-                self.changes_text = self.changes_text or call.asked.changes_text
-            if call.label:
-                labels[call.label] = None
-        if len(labels) > MAX_CLASSES:
-            raise InputError(f"{self.path}: over {MAX_CLASSES} classes. Check workload.columns.class.")
-
-    def _check_span(self, span_ns: int) -> None:
-        if self._scaled(span_ns) > MAX_SPAN_NS:
-            raise InputError(f"{self.path}: the replay would last over {MAX_YEARS} years. Check its times and speedup.")
-
-    def _scaled(self, span_ns: int) -> int:
-        return (span_ns * self.slower + self.faster // 2) // self.faster
-
     def _read(self) -> None:
         script = next(self.scripts, None)
         if script is None:
-            raise InputError(f"{self.path}: the trace shrank during the run. Run on a copy that does not change.")
+            raise self.survey.shrank()
         self.floors.pop()
         first = script.calls[0]
-        start = int(self.arrivals.draw()) if self.retimed else self._scaled(first.start - self.origin)
-        self.floor = start if self.retimed or not self.floors else self._scaled(self.floors[-1] - self.origin)
+        start = int(self.arrivals.draw()) if self.retimed else self.speedup.scaled(first.start - self.origin)
+        self.floor = start if self.retimed or not self.floors else self.speedup.scaled(self.floors[-1] - self.origin)
         program = Program(len(script.calls))
         requests: dict[Call, Request] = {}
         adapter = "" if self.outfitter is None else self.outfitter.adapter()
@@ -179,11 +130,11 @@ class Programs(Workload):
             for earlier in after:
                 requests[earlier].then(request)
             if after and call.delay is not None:
-                request.delay_ns = self._scaled(call.delay)
+                request.delay_ns = self.speedup.scaled(call.delay)
             elif after and self.concurrency:
                 request.delay_ns = max(0, call.start - after[0].start)
             else:
-                request.arrival_ns = start + self._scaled(max(0, call.start - first.start))
+                request.arrival_ns = start + self.speedup.scaled(max(0, call.start - first.start))
             self.made += 1
             if not after:
                 heappush(self.waiting, (int(request.arrival_ns), self.made, request))

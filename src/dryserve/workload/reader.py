@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from dryserve.errors import InputError
 from dryserve.workload import cells
 from dryserve.workload.asked import Asked
-from dryserve.workload.files import Page, plain, read_pages, trace_files
+from dryserve.workload.blocks import check_blocks, fitting_size
+from dryserve.workload.files import Page, plain, read_files, trace_files
 from dryserve.workload.formats import (
-    MOONCAKE,
     Format,
+    HasNoTimes,
     HoldsPrograms,
     chained_kind,
     extra_cells,
@@ -21,17 +22,12 @@ from dryserve.workload.formats import (
 )
 from dryserve.workload.spec import WorkloadSpec
 from dryserve.workload.support import Support
+from dryserve.workload.times import TimeColumns, unit_in_name
 
 if TYPE_CHECKING:
     from dryserve.workload.extra_columns import ExtraColumns
 
-_UNIT_WORDS = {
-    "s": ("s", "sec", "secs", "seconds"),
-    "ms": ("ms", "msec", "millis", "milliseconds"),
-    "us": ("us", "usec", "micros", "microseconds"),
-    "ns": ("ns", "nsec", "nano", "nanos", "nanoseconds"),
-}
-_POWERS_OF_TWO = {1 << power for power in range(17)}
+_SUMMARY_ROW = r"(?i)((grand|sub) ?)?totals?:?|sum:?|average:?|mean:?"
 
 
 class Batch:
@@ -54,11 +50,14 @@ class Batch:
         self.timeouts: list[int] = []
         self.asked: list[Asked] = []
 
+    def cells(self) -> int:
+        return 3 * len(self.inputs) + sum(map(len, self.ids)) + sum(map(Asked.cells, self.asked))
+
 
 class Reader:
     """Settles format, block size and time units on the first rows, and holds all later rows to them."""
 
-    def __init__(self, spec: WorkloadSpec, chained: bool = False, support: Support | None = None) -> None:
+    def __init__(self, spec: WorkloadSpec, support: Support, chained: bool = False) -> None:
         assert spec.trace is not None
         self.chained = chained
         self.spec = spec
@@ -66,30 +65,30 @@ class Reader:
         self.files = trace_files(spec.trace)
         self.format = Format("", (), {})
         self.block_size = 0
-        self.units: dict[str, str] = {}
-        self.uses_time_unit = False
+        self.times: TimeColumns | None = None
         self.unseen: dict[str, InputError] = {}
         self.notes: dict[str, str] = {}
         self.dropped = 0
-        self.support = support or Support()
+        self.support = support
         self.extras: ExtraColumns | None = None
         self.spellings = {name.casefold(): name for name in spec.classes or ()}
 
     def batches(self) -> Iterator[Batch]:
         left = self.spec.limit
         self.dropped = 0
-        for path in self.files:
-            with closing(read_pages(path, needed(self.spec))) as pages:
-                for page in self._selected(pages):
-                    if left is not None and left < len(page.records) and "conversation" not in self.format.columns:
-                        page.keep(range(left))
-                    batch = self._batch(page, left)
-                    if batch.inputs:
-                        yield batch
-                    if left is not None:
-                        left -= len(batch.inputs)
-                        if left == 0:
-                            return
+        totals = _Totals()
+        with closing(read_files(self.files, needed(self.spec))) as pages:
+            for page in self._selected(pages):
+                if left is not None and left < len(page.records) and "conversation" not in self.format.columns:
+                    page.keep(range(left))
+                batch = self._batch(page, left)
+                if not batch.inputs:
+                    continue
+                if page.header:
+                    totals.check(page, batch)
+                yield batch
+                if left is not None and (left := left - len(batch.inputs)) == 0:
+                    return
 
     def check_complete(self, count: int) -> None:
         """What can be judged only after a whole pass."""
@@ -98,20 +97,20 @@ class Reader:
         if count == 0:
             cause = "no row matches workload.where" if self.spec.where and self.format.name else "it holds no requests"
             raise InputError(f"{self.path}: {cause}.")
-        if self.spec.time_unit and not self.uses_time_unit:
+        if self.spec.time_unit and not (self.times and self.times.uses_time_unit):
             raise InputError(f"{self.path}: its times state their own unit, so remove workload.time_unit.")
         check_size_used(self.spec, self.extras)
         if self.dropped:
             self.notes["dropped"] = f"{self.dropped:,} conversations with no question and answer were left out."
 
     def _selected(self, pages: Iterator[Page]) -> Iterator[Page]:
-        first = True
+        begun = ""
         for page in pages:
             if not page.records:
                 continue
-            if first:
+            if page.path != begun:
                 self._begin_file(page)
-                first = False
+                begun = page.path
             for name in list(self.unseen):
                 if _has(page, name):
                     del self.unseen[name]
@@ -141,19 +140,16 @@ class Reader:
                 if page.header or key in ("columns.input", "columns.output", "columns.arrival", "columns.end"):
                     raise self.unseen[name]
         if "arrival" not in columns and "end" not in columns and not spec.replaces_times:
-            raise InputError(
-                f"{self.path}: the trace has no arrival times. Give workload.rate or workload.concurrency, or name "
-                "the column in workload.columns.arrival."
-            )
+            raise HasNoTimes(self.path, ", or name the column in workload.columns.arrival")
         if spec.block_size and "hash_ids" not in columns:
             raise InputError(f"{self.path}: the trace has no hash ids, so remove workload.block_size.")
         exact = not columns.keys().isdisjoint(("hash_ids", "prompt", "conversation"))
         if spec.shared_prefix and (exact or "cached" in columns):
             raise InputError(f"{self.path}: the trace says what its prompts share, so remove workload.shared_prefix.")
-        for role in ("cached", "session", "input", "output"):
-            if role in spec.roles() and exact and (role in ("cached", "session") or "hash_ids" not in columns):
-                if role == "session" and self.chained:
-                    continue
+        unused = ["cached"] if self.chained else ["cached", "session"]
+        unused += [] if "hash_ids" in columns else ["input", "output"]
+        for role in unused if exact else ():
+            if role in spec.roles():
                 raise InputError(f"{self.path}: the trace gives its prompts, so remove workload.columns.{role}.")
 
     def _batch(self, page: Page, most: int | None) -> Batch:
@@ -161,12 +157,11 @@ class Reader:
         batch = self._counted(page) if "input" in columns else self._written(page, most)
         if not batch.inputs:
             return batch
-        if not self.spec.replaces_times:
-            batch.times = self._arrivals(page)
-        if self.chained:
-            self._add_chains(page, batch)
+        self._add_times(page, batch)
+        if self.chained and self.format.name == "Bailian":
+            batch.chats, batch.parents = cells.labels(page, "chat_id"), cells.labels(page, "parent_chat_id")
         if name := columns.get("session"):
-            batch.sessions = [cells.label(value) for value in page.column(name)]
+            batch.sessions = cells.labels(page, name)
         if name := columns.get("cached"):
             batch.cached = cells.counts(page, name, page.column(name), True)
             for at, cached in enumerate(batch.cached):
@@ -194,27 +189,25 @@ class Reader:
         self.extras = self.extras or ExtraColumns(self.spec, self.support, self.notes)
         batch.asked = self.extras.read(page, columns, batch.inputs, "input" in self.format.columns)
 
-    def _add_chains(self, page: Page, batch: Batch) -> None:
+    def _add_times(self, page: Page, batch: Batch) -> None:
         """The waits within a program count even where its start is replaced."""
         columns = self.format.columns
-        if not batch.times and ("arrival" in columns or "end" in columns):
-            batch.times = self._arrivals(page)
-        if "duration" in columns:
-            batch.durations = self._durations(page)
-        if self.format.name == "Bailian":
-            batch.chats = [cells.label(value) for value in page.column("chat_id")]
-            batch.parents = [cells.label(value) for value in page.column("parent_chat_id")]
+        self.times = self.times or TimeColumns(self.spec, self.format, self.block_size)
+        if ("arrival" in columns or "end" in columns) and (self.chained or not self.spec.replaces_times):
+            batch.times = self.times.arrivals(page)
+        if "duration" in columns and self.chained:
+            batch.durations = self.times.durations(page)
 
     def _add_clients(self, page: Page, batch: Batch) -> None:
         columns = self.format.columns
         if name := columns.get("routing_key", "routing_key" if "prompt" in columns else None):
-            batch.keys = [cells.label(value) for value in page.column(name)]
+            batch.keys = cells.labels(page, name)
         if name := columns.get("class"):
-            batch.classes = [self._class(cells.label(value) or "unclassified") for value in page.column(name)]
+            batch.classes = [self._class(label or "unclassified") for label in cells.labels(page, name)]
         if name := columns.get("priority"):
             batch.priorities = cells.priorities(page, name, page.column(name))
         if name := columns.get("timeout"):
-            batch.timeouts = cells.timeouts_ns(page, name, page.column(name), _unit_in_name(name) or "s")
+            batch.timeouts = cells.timeouts_ns(page, name, page.column(name), unit_in_name(name) or "s")
 
     def _class(self, name: str) -> str:
         """Whatever its letter case, as `workload.classes` spells it, or else as the first row did."""
@@ -228,29 +221,11 @@ class Reader:
         if name is None:
             return Batch(inputs, outputs, [])
         ids = cells.id_lists(page, name, [[] if value is None else value for value in page.column(name)])
-        size = self.block_size = self.block_size or self.spec.block_size or self._block_size(inputs, ids)
+        if not self.block_size:
+            self.block_size = self.spec.block_size or fitting_size(self.path, inputs, ids, self.format.block_size)
         for at, blocks in enumerate(ids):
-            if blocks and not inputs[at] // size <= len(blocks) <= -(-inputs[at] // size):
-                problem = f"{len(blocks)} {name} for {inputs[at]} tokens do not fit blocks of {size} tokens"
-                raise page.error(at, f"{problem}. Correct the row, or workload.block_size.")
+            check_blocks(page, at, blocks, inputs[at], self.block_size, "workload.block_size")
         return Batch(inputs, outputs, ids)
-
-    def _block_size(self, inputs: list[int], ids: list[list[int]]) -> int:
-        """The size that fits most of the longest prompts."""
-        sample = sorted({(inputs[at], len(blocks)) for at, blocks in enumerate(ids) if blocks and inputs[at]})[-32:]
-        sizes = _POWERS_OF_TWO | {-(-tokens // count) for tokens, count in sample}
-        sizes |= {tokens // count or 1 for tokens, count in sample}
-        scores = {size: _fit(size, sample) for size in sizes}
-        top = max(scores.values())
-        best = sorted(size for size in sizes if scores[size] == top)
-        if self.format.block_size in best:
-            return self.format.block_size
-        if len(best) > 1:
-            raise InputError(
-                f"{self.path}: the hash counts fit blocks of {best[0]} tokens as well as {best[-1]}. "
-                "Set workload.block_size."
-            )
-        return best[0]
 
     def _written(self, page: Page, most: int | None) -> Batch:
         from dryserve.workload import prompts
@@ -267,52 +242,27 @@ class Reader:
             self.dropped += dropped
         return Batch(inputs, outputs, ids)
 
-    def _arrivals(self, page: Page) -> list[int]:
-        if "arrival" in self.format.columns:
-            return self._times(page, "arrival")
-        return [end - took for end, took in zip(self._times(page, "end"), self._durations(page), strict=True)]
 
-    def _durations(self, page: Page) -> list[int]:
-        name = self.format.columns["duration"]
-        for at, value in enumerate(page.column(name) if page.decimal_comma else ()):
-            if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", value.strip()):
-                raise page.error(at, f"the point in {name} ({value}) may mark thousands. Remove it, or use a comma.")
-        durations = self._times(page, "duration")
-        if min(durations) < 0:
-            raise page.error(durations.index(min(durations)), f"{name} is negative. Correct or remove the row.")
-        return durations
+class _Totals:
+    """A spreadsheet's last rows may sum up the others, and would pass for huge requests."""
 
-    def _times(self, page: Page, role: str) -> list[int]:
-        name = self.format.columns[role]
-        values = page.column(name)
-        if role not in self.units:
-            self.units[role] = self._unit(name, role, values)
-        unit = self.units[role]
-        if unit == "date":
-            return cells.dates_ns(page, name, values)
-        if unit == "suffix":
-            return cells.suffixed_ns(page, name, values)
-        return cells.numbers_ns(page, name, values, cells.UNIT_NS[unit])
+    def __init__(self) -> None:
+        self.path = ""
+        self.rows = self.inputs = self.outputs = 0  # of that file so far
 
-    def _unit(self, name: str, role: str, values: list[Any]) -> str:
-        if 2 * sum([cells.is_number(value) for value in values[:9]]) < len(values[:9]):
-            return "suffix" if role == "duration" else "date"
-        named, given = _unit_in_name(name), self.spec.time_unit
-        if given and named in (None, given):
-            self.uses_time_unit = True
-            return given
-        if self.format.name == MOONCAKE.name and self.block_size == 16 and not named:
-            raise InputError(
-                f"{self.path}: the unit of {name} is ambiguous. Mooncake writes milliseconds, but with 16-token blocks "
-                "vLLM's timed_trace writes seconds. Set workload.time_unit to ms or s."
-            )
-        unit = named or self.format.unit
-        if unit is None:
-            raise InputError(
-                f"{self.path}: the unit of {name} ({str(values[0])[:40]}) is ambiguous. "
-                "Set workload.time_unit to s, ms, us or ns."
-            )
-        return unit
+    def check(self, page: Page, batch: Batch) -> None:
+        if page.path != self.path:
+            self.path, self.rows, self.inputs, self.outputs = page.path, 0, 0, 0
+        self.rows += len(batch.inputs)
+        self.inputs += sum(batch.inputs)
+        self.outputs += sum(batch.outputs)
+        last = len(batch.inputs) - 1
+        if self.rows > 3 and 0 < self.inputs == 2 * batch.inputs[-1] and self.outputs == 2 * batch.outputs[-1]:
+            raise page.error(last, "it holds the totals of the rows above. Remove it.")
+        for at in range(max(0, last - 3), last + 1) if not batch.times else ():
+            label = page.records[at][0].strip()
+            if re.fullmatch(_SUMMARY_ROW, label) and [row[0].strip() for row in page.records].count(label) == 1:
+                raise page.error(at, f"the row {label!r} sums up others, and is no request. Remove it.")
 
 
 def check_size_used(spec: WorkloadSpec, extras: "ExtraColumns | None") -> None:
@@ -326,20 +276,9 @@ def select(page: Page, spec: WorkloadSpec) -> None:
     """Keeps the records that match `where`."""
     for name, wanted in (spec.where or {}).items():
         allowed = {_comparable(value) for value in (wanted if isinstance(wanted, list) else [wanted])}
-        page.keep([at for at, value in enumerate(page.column(name)) if _comparable(value) in allowed])
-
-
-def _fit(size: int, sample: list[tuple[int, int]]) -> tuple[int, bool, bool]:
-    """How many (tokens, ids) pairs a block size fits. Ties go to a power of two, then to an id for a short block."""
-    with_short = sum(-(-tokens // size) == count for tokens, count in sample)
-    without = sum(tokens // size == count for tokens, count in sample)
-    return max(with_short, without), size in _POWERS_OF_TWO, with_short >= without
-
-
-def _unit_in_name(name: str) -> str | None:
-    """The unit that ends a name such as latency_ms, latencyMs or Latency (ms)."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
-    return next((unit for unit, known in _UNIT_WORDS.items() if len(words) > 1 and words[-1].lower() in known), None)
+        texts = list(map(str, page.column(name)))
+        matching = {text for text in set(texts) if _comparable(text) in allowed}
+        page.keep([at for at, text in enumerate(texts) if text in matching])
 
 
 def _has(page: Page, name: str) -> bool:

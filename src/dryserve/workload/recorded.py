@@ -61,9 +61,6 @@ class Line(Struct, kw_only=True, omit_defaults=True):
     parts: list[Size] = []
     hashes: str = ""
 
-    def ended_by(self, time: float) -> bool:
-        return self.time + self.e2e_ms / 1e3 <= time
-
 
 def blocks(size: int) -> int:
     return -(-size // BLOCK_BYTES)

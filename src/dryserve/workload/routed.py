@@ -3,9 +3,10 @@
 import numpy as np
 
 from dryserve.errors import InputError
-from dryserve.workload.draws import Arrivals, Clients
+from dryserve.workload.draws import Arrivals, Clients, Speedup
 from dryserve.workload.extras import Outfitter
-from dryserve.workload.limits import BATCH, MAX_SPAN_NS, MAX_YEARS
+from dryserve.workload.formats import HasNoTimes
+from dryserve.workload.limits import BATCH
 from dryserve.workload.preplayed import Played, Preplay, read_preplay
 from dryserve.workload.request import Extras, Request, Route, Run, Workload
 from dryserve.workload.spec import WorkloadSpec
@@ -21,7 +22,9 @@ class RoutedReplay(Workload):
         assert spec.trace is not None
         self._preplay = preplay = read_preplay(spec.trace)
         self._played = played = preplay.requests[: spec.limit]
-        _check_keys(spec, played)
+        spec.check_takes("a preplay file", _STRAY_KEYS)
+        if played[0].arrival_ns is None and not spec.replaces_times:
+            raise HasNoTimes(spec.trace)
         self._check_model(spec.trace, preplay, support.experts)
         self._cap = spec.max_tokens if isinstance(spec.max_tokens, int) else 0
         self._times = [] if spec.replaces_times else _times(spec, played)
@@ -79,16 +82,8 @@ def _shape(shape: tuple[int, int, int]) -> str:
     return "{} MoE layers of {} experts, top-{}".format(*shape) if shape[0] else "no experts"
 
 
-def _check_keys(spec: WorkloadSpec, played: list[Played]) -> None:
-    spec.check_takes("a preplay file", _STRAY_KEYS)
-    if played[0].arrival_ns is None and not spec.replaces_times:
-        raise InputError(f"{spec.trace}: the trace has no arrival times. Give workload.rate or workload.concurrency.")
-
-
 def _times(spec: WorkloadSpec, played: list[Played]) -> list[int]:
     times = [one.arrival_ns or 0 for one in played]
-    origin, (faster, slower) = min(times), float(spec.speedup or 1).as_integer_ratio()
-    times = [((time - origin) * slower + faster // 2) // faster for time in times]
-    if max(times) > MAX_SPAN_NS:
-        raise InputError(f"{spec.trace}: the replay would last over {MAX_YEARS} years. Raise workload.speedup.")
-    return times
+    origin, speedup = min(times), Speedup(spec)
+    speedup.check(max(times) - origin)
+    return [speedup.scaled(time - origin) for time in times]

@@ -1,14 +1,15 @@
 """Programs as a trace records them, before they become requests."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from dryserve.workload.asked import Asked
 from dryserve.workload.request import Run
 
 Row = TypeVar("Row")
+_CELLS_A_CALL = 16
 
 
 class Call:
@@ -52,6 +53,9 @@ class Script:
         self.ids_cover_answers = False  # whether later turns have ids for their whole prompt
         self.ids_are_local = False
 
+    def cells(self) -> int:
+        return sum([_CELLS_A_CALL + len(call.ids) for call in self.calls])
+
 
 def link_by_time(calls: list[Call]) -> None:
     """Calls, in order of start, also wait for ended ones that nothing else awaits, or else for the last that ended."""
@@ -68,25 +72,18 @@ def link_by_time(calls: list[Call]) -> None:
         heappush(running, (call.end, at))
 
 
-class Groups(Generic[Row]):
-    """Rows by program, in order of first row. Counting them first lets each go as soon as it is whole."""
-
-    def __init__(self, rows: Callable[[], Iterator[tuple[str, Row]]]) -> None:
-        self.rows = rows
-        self.sizes = Counter(name for name, _ in rows() if name)
-
-    def __iter__(self) -> Iterator[tuple[str, list[Row]]]:
-        """A row with no name is a program of its own."""
-        queue: deque[tuple[str, list[Row]]] = deque()
-        begun: dict[str, list[Row]] = {}
-        for name, row in self.rows():
-            if name in begun:
-                begun[name].append(row)
-            else:
-                queue.append((name, [row]))
-                if name:
-                    begun[name] = queue[-1][1]
-            while queue and len(queue[0][1]) >= self.sizes[queue[0][0]]:
-                begun.pop(queue[0][0], None)
-                yield queue.popleft()
-        yield from queue
+def grouped(rows: Iterable[tuple[str, Row]], sizes: Counter[str]) -> Iterator[tuple[str, list[Row]]]:
+    """Rows by program, in order of first row. Each goes as soon as it has its size; a row with no name goes alone."""
+    queue: deque[tuple[str, list[Row]]] = deque()
+    begun: dict[str, list[Row]] = {}
+    for name, row in rows:
+        if name in begun:
+            begun[name].append(row)
+        else:
+            queue.append((name, [row]))
+            if name:
+                begun[name] = queue[-1][1]
+        while queue and (not queue[0][0] or len(queue[0][1]) >= sizes[queue[0][0]]):
+            begun.pop(queue[0][0], None)
+            yield queue.popleft()
+    yield from queue

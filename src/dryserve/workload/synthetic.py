@@ -12,7 +12,7 @@ from dryserve.workload.texts import PrefixGroups
 
 
 class Synthetic(Workload):
-    def __init__(self, spec: WorkloadSpec, seed: int, group: int = 0, support: Support | None = None) -> None:
+    def __init__(self, spec: WorkloadSpec, seed: int, group: int, support: Support) -> None:
         super().__init__(spec.concurrency or 0, spec.ignore_eos is not False, True)
         assert spec.requests and spec.input_tokens and spec.output_tokens and not isinstance(spec.max_tokens, str)
         self.count: i64 = spec.requests
@@ -23,7 +23,7 @@ class Synthetic(Workload):
         self.arrivals = Arrivals(spec, self.count, seed)
         self.groups = PrefixGroups(spec.shared_prefix, seed)
         self.clients = Clients(spec, seed, group)
-        self.outfitter = Outfitter(spec, seed, group, support or Support()) if spec.has_extras else None
+        self.outfitter = Outfitter(spec, seed, group, support) if spec.has_extras else None
 
     def take(self) -> list[Request]:
         requests: list[Request] = []

@@ -1,17 +1,22 @@
 """AIPerf's `mooncake_trace` with sessions, where a later turn lists only its new tokens."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dryserve.errors import InputError
 from dryserve.workload import prompts
 from dryserve.workload.asked import Asked
+from dryserve.workload.blocks import POWERS_OF_TWO, check_blocks
 from dryserve.workload.limits import MAX_IMAGES
-from dryserve.workload.scripts import Call, Groups, Script
-from dryserve.workload.sessions.records import Records, Time, Tokens, check_blocks
+from dryserve.workload.scripts import Call, Script, grouped
+from dryserve.workload.sessions.records import Records, Time, Tokens
+from dryserve.workload.survey import Kept
 
-_BLOCK_SIZES = (512, *(1 << power for power in range(17)))
+_BLOCK_SIZES = (512, *POWERS_OF_TWO)
+_CELLS_A_ROW = 8
 
 
 class _Row(Struct):
@@ -28,10 +33,11 @@ class Sessions:
     def __init__(self, records: Records) -> None:
         self.records = records
         self.block_size = records.spec.block_size or 0
-        self.groups = Groups(self._rows)
+        self.rows = Kept(self._rows, _cells)
+        self.sizes = Counter(name for name, _ in self.rows)
 
     def scripts(self) -> Iterator[Script]:
-        for name, rows in self.groups:
+        for name, rows in grouped(self.rows, self.sizes):
             calls: list[Call] = []
             for row, asked in rows:
                 start = round((row.timestamp or 0) * 1e6)
@@ -56,6 +62,7 @@ class Sessions:
                     raise page.error(at, "it has neither input_length nor text_input. Correct or remove it.")
                 row.input_length = prompts.count_tokens(row.text_input.encode())
                 self.records.notes["estimated"] = prompts.ESTIMATED
+            row.text_input = None
             if row.hash_ids:
                 fitting = (size for size in _BLOCK_SIZES if -(-row.input_length // size) == len(row.hash_ids))
                 self.block_size = self.block_size or next(fitting, _BLOCK_SIZES[0])
@@ -63,14 +70,15 @@ class Sessions:
             yield "" if row.session_id is None else str(row.session_id), (row, self.records.asked(page, at))
 
 
+def _cells(named: tuple[str, tuple[_Row, Asked | None]]) -> int:
+    row, asked = named[1]
+    return _CELLS_A_ROW + len(row.hash_ids or ()) + (asked.cells() if asked else 0)
+
+
 def _with_earlier(asked: Asked | None, last: Call) -> Asked | None:
     """A later turn lists only its new images, too, and keeps the session's adapter unless it names one."""
     if asked is None and last.asked is None:
         return None
-    asked, earlier = asked or Asked(), last.asked or Asked()
-    for picture in asked.pictures:
-        picture.offset = last.prompt + last.answer
-    asked.adapter = asked.adapter or earlier.adapter
-    asked.pictures = earlier.pictures + asked.pictures
-    asked.counted = False
-    return asked
+    own, earlier, offset = asked or Asked(), last.asked or Asked(), last.prompt + last.answer
+    new = [replace(picture, offset=offset) for picture in own.pictures]
+    return replace(own, adapter=own.adapter or earlier.adapter, pictures=earlier.pictures + new, counted=False)

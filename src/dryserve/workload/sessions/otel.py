@@ -1,5 +1,6 @@
 """OpenTelemetry GenAI spans, flattened or as OTLP JSON. The calls of one trace id are a program."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from zlib import adler32, crc32
@@ -9,8 +10,9 @@ from msgspec import Struct
 
 from dryserve.workload import cells, prompts
 from dryserve.workload.files import Page, plain
-from dryserve.workload.scripts import Call, Groups, Script, link_by_time
+from dryserve.workload.scripts import Call, Script, grouped, link_by_time
 from dryserve.workload.sessions.records import Records, Tokens
+from dryserve.workload.survey import Kept
 
 _GENERATES = ("chat", "text_completion", "generate_content")
 _Object = dict[str, Any]
@@ -29,30 +31,43 @@ class _Usage(Struct):
     max_tokens: Tokens | None = None
 
 
-class _Span:
-    def __init__(self, call: Call, name: str, parent: str, messages: list[bytes], answer: bytes) -> None:
-        self.call = call
-        self.name = name
-        self.parent = parent
-        self.messages = messages
-        self.answer = answer
+class _Span(Struct):
+    trace: str
+    name: str
+    parent: str
+    messages: list[bytes]
+    answer: bytes
+    input_tokens: int
+    output_tokens: int
+    max_tokens: int
+    start: int = 0
+    end: int = 0
+
+    def cells(self) -> int:
+        return 12 + len(self.messages) + (sum(map(len, self.messages)) + len(self.answer)) // 40
+
+    def call(self) -> Call:
+        call = Call(self.input_tokens, self.output_tokens, self.start, self.end)
+        call.cap = max(self.max_tokens, self.output_tokens)
+        return call
 
 
 class Spans:
     def __init__(self, records: Records) -> None:
         self.records = records
-        self.groups = Groups(self._spans)
+        self.spans = Kept(self._spans, _Span.cells)
+        self.sizes = Counter(span.trace for span in self.spans)
 
     def scripts(self) -> Iterator[Script]:
-        for name, spans in self.groups:
-            spans.sort(key=lambda span: span.call.start)
-            _link_by_text(spans)
-            _share(spans)
-            calls = [span.call for span in spans]
+        for name, spans in grouped(((span.trace, span) for span in self.spans), self.sizes):
+            spans.sort(key=lambda span: span.start)
+            calls = [span.call() for span in spans]
+            _link_by_text(spans, calls)
+            _share(spans, calls)
             link_by_time(calls)
             yield Script(name, calls, prompts.TEXT_BLOCK)
 
-    def _spans(self) -> Iterator[tuple[str, _Span]]:
+    def _spans(self) -> Iterator[_Span]:
         empty = 0
         for page, at in self.records:
             for trace, fields in self._within(page, at, page.records[at], ("resourcespans", "scopespans", "spans"), ""):
@@ -62,11 +77,11 @@ class Spans:
                     # An agent's or a tool's span may repeat the usage of the calls within it.
                     if operation is not None and str(operation).strip().lower() not in _GENERATES:
                         continue
-                    span = self._span(page, at, fields, attributes)
+                    span = self._span(page, at, trace, fields, attributes)
                 except RecursionError:
                     raise page.error(at, "a span's attributes are nested too deeply. Correct or remove it.") from None
-                if span.call.prompt:
-                    yield trace, span
+                if span.input_tokens:
+                    yield span
                 elif operation is not None:
                     empty += 1
                     self.records.notes["empty"] = f"{empty:,} spans with no prompt or token count were left out."
@@ -88,7 +103,7 @@ class Spans:
             return written
         return {pair.key: _unwrapped(pair.value) for pair in self.records.typed(page, at, list[_Pair], written)}
 
-    def _span(self, page: Page, at: int, fields: _Object, attributes: _Object) -> _Span:
+    def _span(self, page: Page, at: int, trace: str, fields: _Object, attributes: _Object) -> _Span:
         counts = {key: attributes.get(f"gen_ai.usage.{key}") for key in _Usage.__struct_fields__}
         usage = self.records.typed(
             page, at, _Usage, counts | {"max_tokens": attributes.get("gen_ai.request.max_tokens")}
@@ -100,13 +115,14 @@ class Spans:
         prompt, output = usage.input_tokens or usage.prompt_tokens, usage.output_tokens or usage.completion_tokens
         if (messages and not prompt) or (answer and not output):
             self.records.notes["estimated"] = prompts.ESTIMATED
-        call = Call(prompt or sum(map(prompts.count_tokens, messages)), output or prompts.count_tokens(answer))
-        call.cap = max(usage.max_tokens or 0, call.answer)
-        if call.prompt:
-            call.start, call.end = _time(page, at, fields, "start"), _time(page, at, fields, "end")
-            if call.end < call.start:
+        prompt, output = prompt or sum(map(prompts.count_tokens, messages)), output or prompts.count_tokens(answer)
+        name, parent = cells.label(fields.get("spanid")), cells.label(fields.get("parentspanid"))
+        span = _Span(trace, name, parent, messages, answer, prompt, output, usage.max_tokens or 0)
+        if prompt:
+            span.start, span.end = _time(page, at, fields, "start"), _time(page, at, fields, "end")
+            if span.end < span.start:
                 raise page.error(at, "a span ends before it starts. Correct or remove it.")
-        return _Span(call, cells.label(fields.get("spanid")), cells.label(fields.get("parentspanid")), messages, answer)
+        return span
 
 
 def _time(page: Page, at: int, fields: _Object, edge: str) -> int:
@@ -128,6 +144,8 @@ def _unwrapped(value: Any) -> Any:
 
 
 def _messages(value: Any) -> list[bytes]:
+    if value is None:
+        return []
     if isinstance(value, str):
         try:
             value = msgspec.json.decode(value)
@@ -145,23 +163,22 @@ def _text(value: Any) -> bytes:
     return b"" if value is None else str(value).encode()
 
 
-def _link_by_text(spans: list[_Span]) -> None:
+def _link_by_text(spans: list[_Span], calls: list[Call]) -> None:
     """A call waits for its parent, and for the calls whose answers are among its messages, if they had ended."""
     named: dict[str, Call] = {}
     answers: dict[bytes, Call] = {}
-    for span in spans:
+    for span, call in zip(spans, calls, strict=True):
         found = [named.get(span.parent), *map(answers.get, span.messages)]
-        span.call.after = [call for call in dict.fromkeys(found) if call and call.end <= span.call.start]
+        call.after = [earlier for earlier in dict.fromkeys(found) if earlier and earlier.end <= call.start]
         if span.name:
-            named[span.name] = span.call
-        answers[span.answer] = span.call
+            named[span.name] = call
+        answers[span.answer] = call
 
 
-def _share(spans: list[_Span]) -> None:
+def _share(spans: list[_Span], calls: list[Call]) -> None:
     """A prompt shares its leading messages with the call that first had them, as prompt or as answer."""
     known: dict[tuple[int, int], tuple[Call, int]] = {}
-    for span in spans:
-        call = span.call
+    for span, call in zip(spans, calls, strict=True):
         keys = [(0, 1)]
         for text in [*span.messages, span.answer]:
             keys.append((crc32(text + b"\0", keys[-1][0]), adler32(text, keys[-1][1])))

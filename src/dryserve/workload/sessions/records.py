@@ -9,7 +9,7 @@ import msgspec
 from dryserve.errors import InputError
 from dryserve.workload.asked import Asked
 from dryserve.workload.extra_columns import ExtraColumns
-from dryserve.workload.files import Page, read_pages, trace_files
+from dryserve.workload.files import Page, read_files, trace_files
 from dryserve.workload.formats import Format, extra_cells
 from dryserve.workload.limits import MAX_TOKENS
 from dryserve.workload.reader import select
@@ -39,14 +39,13 @@ class Records:
         self._asked: list[Asked] = []
 
     def __iter__(self) -> Iterator[tuple[Page, int]]:
-        for path in self.files:
-            with closing(read_pages(path, None)) as pages:
-                for page in pages:
-                    if page.header is not None:
-                        raise InputError(f"{path}: {self.kind} must be JSON. For your own log, use workload.columns.")
-                    select(page, self.spec)
-                    for at in range(len(page.records)):
-                        yield page, at
+        with closing(read_files(self.files, None)) as pages:
+            for page in pages:
+                if page.header is not None:
+                    raise InputError(f"{page.path}: {self.kind} must be JSON. For your own log, use workload.columns.")
+                select(page, self.spec)
+                for at in range(len(page.records)):
+                    yield page, at
 
     def asked(self, page: Page, at: int) -> Asked | None:
         """The record's adapter, images, schema and n. Its images are not among its tokens."""
@@ -62,9 +61,3 @@ class Records:
             return msgspec.convert(page.records[at] if value is None else value, struct, strict=False)
         except (msgspec.ValidationError, RecursionError) as error:
             raise page.error(at, f"not valid in {self.kind} ({error}). Correct or remove it.") from None
-
-
-def check_blocks(page: Page, at: int, ids: list[int], tokens: int, size: int) -> None:
-    if ids and not tokens // size <= len(ids) <= -(-tokens // size):
-        problem = f"{len(ids)} ids for {tokens} tokens do not fit blocks of {size} tokens"
-        raise page.error(at, f"{problem}. Correct the record, or the block size.")

@@ -1,31 +1,41 @@
 """Tables with a row for each call: Bailian's chains, and a log with sessions and durations."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from dryserve.errors import InputError
 from dryserve.workload.reader import Batch, Reader
-from dryserve.workload.scripts import Call, Groups, Script, link_by_time
+from dryserve.workload.scripts import Call, Script, grouped, link_by_time
 from dryserve.workload.spec import WorkloadSpec
 from dryserve.workload.support import Support
+from dryserve.workload.survey import Kept
 
 
 class Rows:
     def __init__(self, spec: WorkloadSpec, has_parents: bool, support: Support) -> None:
-        self.reader = Reader(spec, chained=True, support=support)
+        self.reader = Reader(spec, support, chained=True)
+        self.batches = Kept(self.reader.batches, Batch.cells)
+        self.has_parents = has_parents
         self.parents: dict[str, str] = {}
         self.roots: dict[str, str] = {}
-        if has_parents:
-            for batch in self.reader.batches():
+        count, names = 0, Counter[str]()
+        for batch in self.batches:
+            count += len(batch.inputs)
+            names.update(batch.chats if has_parents else batch.sessions)
+            if has_parents:
                 self.parents.update(zip(batch.chats, batch.parents, strict=True))
-            self.parents.pop("", None)
-        self.groups = Groups(self._rows)
+        self.reader.check_complete(count)
+        self.parents.pop("", None)
+        self.sizes = Counter[str]()
+        for name, rows in names.items():
+            self.sizes[self._root(name)] += rows
 
     def scripts(self) -> Iterator[Script]:
-        for name, rows in self.groups:
+        for name, rows in grouped(self._rows(), self.sizes):
             rows.sort(key=lambda row: row[1].start)
             script = Script(name, [call for _, call in rows], self.reader.block_size)
             script.ids_cover_answers = True
-            if self.parents:
+            if self.has_parents:
                 self._link(rows)
             else:
                 link_by_time(script.calls)
@@ -53,15 +63,12 @@ class Rows:
         return root
 
     def _rows(self) -> Iterator[tuple[str, tuple[str, Call]]]:
-        count = 0
-        for batch in self.reader.batches():
-            count += len(batch.inputs)
+        for batch in self.batches:
             for at in range(len(batch.inputs)):
-                if self.parents:
+                if self.has_parents:
                     yield self._root(batch.chats[at]), (batch.chats[at], _call(batch, at))
                 else:
-                    yield batch.sessions[at] if batch.sessions else "", ("", _call(batch, at))
-        self.reader.check_complete(count)
+                    yield batch.sessions[at], ("", _call(batch, at))
 
 
 def _call(batch: Batch, at: int) -> Call:

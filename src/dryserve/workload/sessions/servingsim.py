@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from dryserve.workload.blocks import check_blocks
 from dryserve.workload.scripts import Call, Script
-from dryserve.workload.sessions.records import Records, Time, Tokens, check_blocks
+from dryserve.workload.sessions.records import Records, Time, Tokens
 
 
 class _Request(Struct):

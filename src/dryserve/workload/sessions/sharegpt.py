@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from dryserve.errors import InputError
 from dryserve.workload import prompts
 from dryserve.workload.files import Page, plain
+from dryserve.workload.formats import HasNoTimes
 from dryserve.workload.scripts import Call, Script
 from dryserve.workload.sessions.records import Records
 
@@ -13,9 +13,7 @@ _ANSWERERS = ("gpt", "chatgpt", "assistant", "model", "bard", "bing", "function_
 
 def scripts(records: Records) -> Iterator[Script]:
     if not records.spec.replaces_times:
-        raise InputError(
-            f"{records.spec.trace}: the trace has no arrival times. Give workload.rate or workload.concurrency."
-        )
+        raise HasNoTimes(records.spec.trace)
     records.notes["estimated"] = prompts.ESTIMATED
     dropped = 0
     for number, (page, at) in enumerate(records):
@@ -38,17 +36,18 @@ def _calls(page: Page, at: int) -> list[Call]:
     if not any(answers) and "system" not in roles:
         answers = [place % 2 == 1 for place in range(len(turns))]
     calls: list[Call] = []
-    new = b""
+    unanswered: list[bytes] = []
     for turn, answer in zip(turns, answers, strict=True):
         text = prompts.turn_text(page, at, turn)
-        if not (answer and text and new):
-            new += text
+        if not (answer and text and unanswered):
+            unanswered += [text] if text else []
             continue
+        new = b"".join(unanswered)
         call = Call(prompts.count_tokens(new), prompts.count_tokens(text))
         if calls:
             call.continues(calls[-1], 0)
         else:
             call.ids = prompts.block_ids(new, call.prompt)
         calls.append(call)
-        new = b""
+        unanswered = []
     return calls

@@ -4,14 +4,15 @@ The hashes say at which byte two prompts part. The server's counts say at which 
 a parting is placed between those in proportion to its bytes.
 """
 
+from collections import defaultdict
 from itertools import accumulate
 from math import gcd
 from statistics import fmean, median_high
 
+from msgspec import Struct
+
+from dryserve.workload.asked import Asked, Picture
 from dryserve.workload.recorded import BLOCK_BYTES, HASH_CHARS, ID_BYTES, Line, blocks
-from dryserve.workload.request import Run
-from dryserve.workload.texts import branch
-from dryserve.workload.turns import Turn
 
 # How far a parting may be from its estimate: a block, a template's preamble, and a share of the way to a known token.
 _SLACK_TOKENS = 32
@@ -21,67 +22,161 @@ _LARGEST_PAGE = 256
 _TEMPLATE_TOKENS = 8  # of a generation prompt, which a template may write otherwise in the history
 
 
-class Prompt:
-    """It equals `source` in its first `first` blocks, and owns the rest."""
+class Prompt(Struct, eq=False):
+    """What is kept of a line."""
 
-    def __init__(self, line: Line, pieces: list[str], parent: "Prompt | None") -> None:
-        self.line = line
-        self.pieces = pieces  # of all its hashes, until it has found its source
-        self.parent = parent
-        self.size = sum(line.parts)
-        self.answer = max(1, line.output_tokens // line.n)
-        self.source: Prompt | None = None
-        self.first = 0
-        self.hashes = ""
-        self.children: dict[tuple[int, str], Prompt] = {}
-        self.parted: dict[int, list[Prompt]] = {}  # by block: the prompts that part from it there
-        self.partings: dict[int, int] = {}
-        self.known: list[tuple[int, int]] = []  # (byte, token), rising
-        self.offsets: list[int] = []  # the token of the text before which each image stands
-        self.turn: Turn | None = None
+    number: int  # in order of time
+    recorder: str
+    id: int
+    start_ns: int
+    end_ns: int
+    input_tokens: int
+    answer: int
+    max_tokens: int
+    priority: int
+    parent: "Prompt | None"
+    asked: Asked | None
+    # Its text has `shared` tokens of that of `base`. If it `goes_on`, it is the same run.
+    base: "Prompt | None" = None
+    shared: int = 0
+    goes_on: bool = False
 
     @property
     def total(self) -> int:
-        return self.line.input_tokens + self.answer
+        return self.input_tokens + self.answer
+
+
+class _Bytes(Struct, eq=False):
+    """A prompt's bytes. They equal those of `source` in the first `first` blocks, so only the rest are described."""
+
+    prompt: Prompt
+    source: "_Bytes | None"
+    first: int
+    hashes: str
+    parts: tuple[int, ...]  # from the one that holds block `first`
+    blocks_before: int  # those parts
+    size: int
+    token_ids: bool
+    cached: int
+    holds_answer: bool
+    parent_bytes: int
+    images: tuple[tuple[int, int], ...]  # the block and the byte of each
+    known: tuple[tuple[int, int], ...] = ()  # (byte, token), rising
 
     def byte_at(self, block: int) -> int:
         """Where a prompt that first differs in this block is likeliest to part from this one."""
-        start = 0
-        for size in self.line.parts:
-            if block < blocks(size):
-                before = block * BLOCK_BYTES
-                return start + (before + min(BLOCK_BYTES, size - before) // 2 if block else 0)
-            block -= blocks(size)
+        start, left = self.size - sum(self.parts), block - self.blocks_before
+        for size in self.parts:
+            if left < blocks(size):
+                before = left * BLOCK_BYTES
+                return start + (before + min(BLOCK_BYTES, size - before) // 2 if left else 0)
+            left -= blocks(size)
             start += size
         return start
 
 
-def share(prompts: list[Prompt]) -> None:
-    """Gives each prompt its `turn`. They are one recorder's, in order of time."""
-    roots: dict[tuple[int, str], Prompt] = {}
-    for prompt in prompts:
-        _insert(prompt, roots)
-    counts = gcd(*(prompt.line.cached_tokens or 0 for prompt in prompts))
-    page = min(counts & -counts, _LARGEST_PAGE)
-    keeps_answers = _keeps_answers(prompts, page)
-    for prompt in prompts:
-        _place(prompt, page, keeps_answers)
+class Sharing:
+    """Of one recorder's prompts. They are added in order of time, and then all settled at once."""
+
+    def __init__(self) -> None:
+        self._all: list[_Bytes] = []
+        self._children: dict[tuple[_Bytes | None, int, str], _Bytes] = {}  # by source, block and that block's hash
+        self._parted: defaultdict[tuple[_Bytes, int], list[_Bytes]] = defaultdict(list)  # by source and block
+        self._partings: dict[tuple[_Bytes, int], int] = {}
+        self._continued: set[Prompt] = set()
+        self._page = 0  # of the recorded cache, in tokens
+
+    def add(self, prompt: Prompt, line: Line) -> None:
+        hashes, at, source = line.hashes, 0, None
+        while child := self._children.get((source, at, hashes[at * HASH_CHARS : (at + 1) * HASH_CHARS])):
+            at += _equal_blocks(child.hashes, hashes, at)
+            source = child
+        part, blocks_before = len(line.parts), len(hashes) // HASH_CHARS
+        while blocks_before > at:
+            part -= 1
+            blocks_before -= blocks(line.parts[part])
+        new = _Bytes(
+            prompt,
+            source,
+            at,
+            hashes[at * HASH_CHARS :],
+            tuple(line.parts[part:]),
+            blocks_before,
+            sum(line.parts),
+            line.token_ids,
+            0 if line.pictures else line.cached_tokens or 0,  # with images, hits say nothing of where texts part
+            line.holds_answer,
+            line.parent_bytes,
+            _image_places(line),
+        )
+        self._all.append(new)
+        if new.hashes:
+            self._children[source, at, new.hashes[:HASH_CHARS]] = new
+        if source:
+            self._parted[source, at].append(new)
+
+    def settle(self) -> None:
+        """Gives each prompt what it shares, and its pictures their offsets."""
+        self._children.clear()
+        counts = gcd(*(one.cached for one in self._all))
+        self._page = min(counts & -counts, _LARGEST_PAGE)
+        keeps_answers = self._keeps_answers()
+        for one in self._all:
+            one.hashes = ""
+            self._place(one, keeps_answers)
+
+    def _keeps_answers(self) -> bool:
+        """False if hits mostly end with the last prompt: the template then rewrites an answer that is sent back."""
+        votes, slack = 0, self._page + _TEMPLATE_TOKENS
+        for one in self._all:
+            parent = one.prompt.parent
+            if parent and one.cached and one.holds_answer and parent.answer > slack:
+                beyond = one.cached - parent.input_tokens
+                votes += 1 if beyond > 0 else -1 if beyond > -slack else 0
+        return votes >= 0
+
+    def _place(self, one: _Bytes, keeps_answers: bool) -> None:
+        prompt, source, parent = one.prompt, one.source, one.prompt.parent
+        byte, offsets = 0, []
+        if source:
+            byte = min(source.byte_at(one.first), one.size)
+            # An image that both have stands at one token, before they part.
+            offsets = [old.offset for old in _pictures(source)[: sum(block < one.first for block, _ in one.images)]]
+            prompt.base = source.prompt
+            prompt.shared = min(max([self._parting(source, one.first), *offsets]), prompt.input_tokens)
+        holds_answer = one.holds_answer and keeps_answers and parent and parent.end_ns <= prompt.start_ns
+        if parent and holds_answer and prompt.shared <= parent.total <= prompt.input_tokens:
+            one.known = ((byte, prompt.shared),)
+            byte = max(byte, min(one.parent_bytes, one.size))
+            # Only one may go on in the same run, or two would generate the same tokens.
+            prompt.base, prompt.shared, prompt.goes_on = parent, parent.total, parent not in self._continued
+            self._continued.add(parent)
+        one.known += ((byte, prompt.shared), (one.size, prompt.input_tokens))
+        rate = (prompt.input_tokens - prompt.shared) / max(one.size - byte, 1)
+        offsets += [prompt.shared + round(max(at - byte, 0) * rate) for _, at in one.images[len(offsets) :]]
+        for picture, offset in zip(_pictures(one), offsets, strict=True):
+            picture.offset = min(offset, prompt.input_tokens)
+
+    def _parting(self, source: _Bytes, block: int) -> int:
+        """One token for all that part here, so a prompt that missed the recorded cache still shares what it could."""
+        if others := self._parted.pop((source, block), None):
+            token, doubt = _estimate(source, block, others)
+            # A hit that ends near the estimate ended because the prompts part, which holds on any deployment.
+            near = [one.cached for one in others if max(0, token - doubt - self._page) < one.cached <= token + doubt]
+            if near:
+                token = min(max(token, median_high(near)), median_high(near) + self._page - 1)
+            self._partings[source, block] = min(token, source.prompt.input_tokens)
+        return self._partings[source, block]
 
 
-def _insert(prompt: Prompt, children: dict[tuple[int, str], Prompt]) -> None:
-    hashes, at = "".join(prompt.pieces), 0
-    while source := children.get((at, hashes[at * HASH_CHARS : (at + 1) * HASH_CHARS])):
-        at += _equal_blocks(source.hashes, hashes, at)
-        prompt.source, children = source, source.children
-    prompt.first, prompt.hashes, prompt.pieces = at, hashes[at * HASH_CHARS :], []
-    if prompt.hashes:
-        children[at, prompt.hashes[:HASH_CHARS]] = prompt
-    if prompt.source:
-        prompt.source.parted.setdefault(at, []).append(prompt)
+def _pictures(one: _Bytes) -> list[Picture]:
+    return one.prompt.asked.pictures if one.prompt.asked else []
 
 
 def _equal_blocks(own: str, whole: str, first: int) -> int:
     """A hash covers all before it, so bisection finds the first that differs."""
+    if whole.startswith(own, first * HASH_CHARS):
+        return len(own) // HASH_CHARS
     low, high = 0, min(len(own), len(whole) - first * HASH_CHARS) // HASH_CHARS
     while low < high:
         middle = (low + high) // 2
@@ -92,58 +187,11 @@ def _equal_blocks(own: str, whole: str, first: int) -> int:
     return low
 
 
-def _keeps_answers(prompts: list[Prompt], page: int) -> bool:
-    """False if hits mostly end with the last prompt: the chat template then rewrites an answer that is sent back."""
-    votes = 0
-    for prompt in prompts:
-        parent, cached = prompt.parent, prompt.line.cached_tokens
-        if parent and cached and prompt.line.holds_answer and parent.answer > page + _TEMPLATE_TOKENS:
-            beyond = cached - parent.line.input_tokens
-            votes += 1 if beyond > 0 else -1 if beyond > -page - _TEMPLATE_TOKENS else 0
-    return votes >= 0
-
-
-def _place(prompt: Prompt, page: int, keeps_answers: bool) -> None:
-    line, source, parent = prompt.line, prompt.source, prompt.parent
-    byte, shared, text = 0, 0, Run()
-    images = _image_places(line)
-    if source and source.turn:
-        byte = min(source.byte_at(prompt.first), prompt.size)
-        # An image that both have stands at one token, before they part.
-        prompt.offsets = source.offsets[: sum(block < prompt.first for block, _ in images)]
-        shared = min(max([_parting(source, prompt.first, page), *prompt.offsets]), line.input_tokens)
-        text = branch(source.turn.text, shared)
-    holds_answer = line.holds_answer and keeps_answers and parent and parent.line.ended_by(line.time)
-    if parent and parent.turn and holds_answer and shared <= parent.total <= line.input_tokens:
-        text = parent.turn.text_sharing(parent.total)
-        prompt.known.append((byte, shared))
-        byte, shared = max(byte, min(line.parent_bytes, prompt.size)), parent.total
-    prompt.known += [(byte, shared), (prompt.size, line.input_tokens)]
-    prompt.turn = Turn(text, [], prompt.total)
-    rate = (line.input_tokens - shared) / max(prompt.size - byte, 1)
-    prompt.offsets += [shared + round(max(at - byte, 0) * rate) for _, at in images[len(prompt.offsets) :]]
-    prompt.offsets = [min(offset, line.input_tokens) for offset in prompt.offsets]
-
-
-def _image_places(line: Line) -> list[tuple[int, int]]:
-    """The block and the byte of each."""
+def _image_places(line: Line) -> tuple[tuple[int, int], ...]:
     if not line.pictures:
-        return []
+        return ()
     starts = list(zip(accumulate(map(blocks, line.parts), initial=0), accumulate(line.parts, initial=0), strict=True))
-    return sorted(starts[min(seen.part, len(line.parts))] for seen in line.pictures)
-
-
-def _parting(source: Prompt, block: int, page: int) -> int:
-    """One token for all that part here, so a prompt that missed the recorded cache still shares what it could."""
-    if block not in source.partings:
-        token, doubt = _estimate(source, block)
-        hits = [other.line.cached_tokens for other in source.parted[block]]
-        # A hit that ends near the estimate ended because the prompts part, which holds on any deployment.
-        near = [hit for hit in hits if hit and token - doubt - page < hit <= token + doubt]
-        if near:
-            token = min(max(token, median_high(near)), median_high(near) + page - 1)
-        source.partings[block] = min(token, source.line.input_tokens)
-    return source.partings[block]
+    return tuple(sorted(starts[min(seen.part, len(line.parts))] for seen in line.pictures))
 
 
 def _tokens_before(shared: int, ends: list[tuple[int, int]]) -> int:
@@ -161,16 +209,16 @@ def _tokens_before(shared: int, ends: list[tuple[int, int]]) -> int:
     return max(0, round(count - slope * tail))
 
 
-def _estimate(source: Prompt, block: int) -> tuple[int, float]:
+def _estimate(source: _Bytes, block: int, others: list[_Bytes]) -> tuple[int, float]:
     """The token at which prompts part, and how wrong that may be."""
     byte = source.byte_at(block)
-    if source.line.token_ids:
+    if source.token_ids:
         return byte // ID_BYTES, BLOCK_BYTES // ID_BYTES
     low, first = max((point for point in source.known if point[0] <= byte), default=source.known[0])
     ends = [point for point in source.known if point[0] > byte][:1]
     if low >= byte or not ends:
         return first, _SLACK_TOKENS
     # Every prompt that parts here tells of the text before, and the sooner it ends the more.
-    ends += [(other.size, other.line.input_tokens) for other in source.parted[block] if other.size > byte]
+    ends += [(other.size, other.prompt.input_tokens) for other in others if other.size > byte]
     token = first + _tokens_before(byte - low, [(high - byte, last - first) for high, last in ends])
     return token, _SLACK_TOKENS + _SLACK_SHARE * max(0, min(token - first, ends[0][1] - token))

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from dryserve.workload.blocks import check_blocks
 from dryserve.workload.files import Page
 from dryserve.workload.scripts import Call, Script
-from dryserve.workload.sessions.records import Records, Time, Tokens, check_blocks
+from dryserve.workload.sessions.records import Records, Time, Tokens
 
 
 class _Entry(Struct):
