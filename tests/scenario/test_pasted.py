@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dryserve.catalog.hardware import find_gpu, gpus
-from dryserve.catalog.prices import usual_prices
+from dryserve.catalog.prices import own_prices, usual_prices
 from dryserve.catalog.sources import find_config
 from dryserve.deployment.deploy import deploy
 from dryserve.errors import InputError
@@ -63,6 +63,7 @@ def test_every_gpu_has_a_price_and_is_found_as_people_write_it():
     assert all(find_gpu(name) == gpu for gpu in gpus() for name in (gpu.name, gpu.device, *gpu.aliases))
     found = [find_gpu(name).name for name in ("RTX4090", "NVIDIA H100", "AMD MI300X")]
     assert found == ["rtx-4090", "h100-sxm", "mi300x"]
+    assert own_prices({"rtx4090": 1, "my_card": 2}, {"My Card"}) == {"rtx-4090": 1, "My Card": 2}
 
 
 def test_vllm_serves_longrope_at_its_short_length_unless_told_otherwise(tmp_path):

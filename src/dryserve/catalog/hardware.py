@@ -131,13 +131,16 @@ def _by_name() -> dict[str, Gpu]:
     return {_bare(name): gpu for gpu in gpus() for name in (gpu.name, gpu.device, *gpu.aliases)}
 
 
+def catalog_gpu(name: str) -> Gpu | None:
+    return _by_name().get(_bare(name))
+
+
 def _named_gpu(name: str) -> Gpu:
-    wanted = canonical(name)
-    if gpu := _by_name().get(_bare(name)):
+    if gpu := catalog_gpu(name):
         return gpu
     names = [gpu.name for gpu in gpus()]
     raise InputError(
-        f"gpu: {name} is not in the catalog.{did_you_mean(wanted, names)} "
+        f"gpu: {name} is not in the catalog.{did_you_mean(canonical(name), names)} "
         f"Choose from {', '.join(names)}, or give a mapping of data-sheet figures."
     )
 

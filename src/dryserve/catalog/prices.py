@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from dryserve.catalog.hardware import find_gpu, gpus
+from dryserve.catalog.hardware import catalog_gpu, find_gpu
 from dryserve.catalog.tables import canonical, read_table
 from dryserve.errors import InputError, did_you_mean
 
@@ -16,12 +16,17 @@ def usual_prices() -> dict[str, float]:
 
 def own_prices(given: Mapping[str, float], used: set[str]) -> dict[str, float]:
     """The scenario's `prices` under the GPUs' full names. `used` names those that the catalog may lack."""
-    names = {canonical(name): gpu.name for gpu in gpus() for name in (gpu.name, gpu.device, *gpu.aliases)}
-    names |= {canonical(name): name for name in used}
-    for name in map(canonical, given):
-        if name not in names:
-            raise InputError(f"prices: there is no GPU {name[:60]}.{did_you_mean(name[:60], names)}")
-    return {names[canonical(name)]: price for name, price in given.items()}
+    own = {canonical(name): name for name in used}
+
+    def full_name(written: str) -> str:
+        name = canonical(written)
+        if name in own:
+            return own[name]
+        if gpu := catalog_gpu(name):
+            return gpu.name
+        raise InputError(f"prices: there is no GPU {name[:60]}.{did_you_mean(name[:60], [*own, *usual_prices()])}")
+
+    return {full_name(name): price for name, price in given.items()}
 
 
 def priced_name(gpu: str | Mapping[str, Any]) -> str:
