@@ -1,24 +1,28 @@
 """A file of `dryserve record` as a measured run."""
 
+import gzip
 import os
+import zlib
+from contextlib import suppress
 from typing import Any
 
 from dryserve.errors import InputError
-from dryserve.workload.formats import RECORDING, HoldsPrograms
+from dryserve.units import MIB
+from dryserve.workload.formats import RECORDING
 from dryserve.workload.recorded import Line
-from dryserve.workload.replay import Replay
 from dryserve.workload.sessions.recording import read_lines
 from dryserve.workload.sessions.records import Records
 from dryserve.workload.spec import WorkloadSpec
 
 
-def programs_in(trace: str) -> str | None:
-    """The kind of a trace that holds calls that wait on one another, such as RECORDING."""
-    try:
-        Replay(WorkloadSpec(trace=trace, limit=1), 0)
-    except InputError as found:  # any other fault is reported by whatever reads the file in earnest
-        return found.kind if isinstance(found, HoldsPrograms) else None
-    return None
+def is_recording(path: str) -> bool:
+    """By its start alone, so that a fault further on is reported by the reader of the right kind."""
+    if not os.path.isfile(path):  # a pipe can be read only once
+        return False
+    with suppress(OSError, EOFError, zlib.error), open(path, "rb") as file:
+        head = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file).read(MIB)
+        return b'"dryserve_record"' in head
+    return False
 
 
 def recorded_workload(path: str, own: WorkloadSpec | None) -> WorkloadSpec:

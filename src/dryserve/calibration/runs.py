@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from dryserve.calibration.clients import ClientResult, client_workload
-from dryserve.calibration.recordings import programs_in, recorded_figures, recorded_workload
+from dryserve.calibration.recordings import is_recording, recorded_figures, recorded_workload
 from dryserve.calibration.server_info import server_keys
 from dryserve.catalog.tables import explain
 from dryserve.cost.profile import Metric
@@ -20,7 +20,6 @@ from dryserve.files import read_text
 from dryserve.scenario.draft import Overlay
 from dryserve.scenario.load import load_scenario
 from dryserve.scenario.schema import Scenario
-from dryserve.workload.formats import RECORDING
 
 METRICS: tuple[Metric, ...] = get_args(Metric)
 # Shown beside the prediction where a file has them, and never fitted.
@@ -55,7 +54,7 @@ class Setup(Struct, frozen=True):
 def read_runs(paths: list[str], setup: Setup) -> list[MeasuredRun]:
     runs: list[MeasuredRun] = []
     for path in paths:
-        runs += [_recorded_run(path, setup)] if programs_in(path) == RECORDING else _runs_in(path, setup)
+        runs += [_recorded_run(path, setup)] if is_recording(path) else _runs_in(path, setup)
     return runs
 
 
