@@ -4,7 +4,8 @@ import pytest
 
 import dryserve
 from dryserve.cli.main import main
-from dryserve.planning.explain import explain, explain_request
+from dryserve.planning.explain import explain
+from dryserve.planning.one_request import explain_request
 from dryserve.scenario.load import load_scenario
 
 VLLM = "vllm serve meta-llama/Llama-3.1-8B-Instruct --max-model-len 16k"
@@ -66,6 +67,20 @@ def test_where_one_requests_time_went(tmp_path):
         "held up by others' prefills": 50,
     }
     assert explain_request(loaded, 1)["parts_ms"] == {"waiting in the queue": 0.5, "its prefill": 50}
+
+
+def test_a_request_is_explained_without_the_rest_of_the_run(monkeypatch):
+    given = scenario(VLLM, (500, 20), {"rate": 20})
+    row = dryserve.simulate(given).requests()[7]
+    monkeypatch.setattr("dryserve.simulation.conclude", lambda *_: pytest.fail("a run went on to its end"))
+    found = explain_request(load_scenario(given), 7)
+    assert found.pop("parts_ms") and found == row
+
+
+def test_a_prefill_pool_is_routed_by_prefix_though_one_replica_decodes():
+    load = {"rate": 3, "requests": 40, "shared_prefix": {"groups": 12, "tokens": 7800}}
+    found = explain(scenario(VLLM, (8000, 2), load, prefill={"replicas": 3}))
+    assert {"router": "cache-aware"} in [one["set"] for one in found["remedies"]]
 
 
 def test_the_command(tmp_path, capsys):

@@ -198,9 +198,5 @@ def _stalled(summary: dict[str, Any], meters: list[Meter], side: Deployment, bat
 
 
 def _period(side: Deployment, batch: Batch) -> int:
-    settings = side.settings
-    overlaps = (
-        settings.async_scheduling if isinstance(settings, VllmSettings) else not settings.disable_overlap_schedule
-    )
     gpu, host = _gpu_time(side.cost, batch), int(side.cost.host_time(batch))
-    return max(gpu, host) if overlaps else gpu + host
+    return max(gpu, host) if side.settings.overlaps else gpu + host

@@ -252,3 +252,10 @@ def test_the_commands_print_text_and_json(command, tmp_path, capsys):
     assert main(words + out) == 0
     assert "within the SLO" in capsys.readouterr().out
     assert not out or {path.name for path in (tmp_path / "out").iterdir()} == {"search.json", "report.html"}
+
+
+def test_the_answer_does_not_replace_its_scenario(tmp_path, capsys):
+    path = tmp_path / "search.json"
+    path.write_text(text := json.dumps(BASE))
+    assert main(["plan", str(path), "--out", str(tmp_path)]) == 2
+    assert "search.json" in capsys.readouterr().err and path.read_text() == text

@@ -3,7 +3,10 @@
 import pytest
 
 import dryserve
+from dryserve.planning.estimate import estimate
+from dryserve.report.estimate import format_estimate
 from dryserve.report.search import format_capacity
+from dryserve.scenario.load import load_scenario
 
 # One request at a time, 100 ms each.
 SERIAL = {"gpu": "h100", "serve": "vllm serve Qwen/Qwen3-8B --max-num-seqs 1", "step_time": {"base_us": 100_000}}
@@ -19,10 +22,10 @@ def log(tmp_path, rows):
     return {"trace": str(path), "time_unit": "s", "columns": {"arrival": "time", "input": "in", "output": "out"}}
 
 
-def day(long_prompt=10):
+def day():
     """A request every 100 s for 30 hours, and in the tenth 360 more."""
     quiet = [(100 * at, 10, 2, "a") for at in range(1080)]
-    return quiet + [(36_001 + 10 * at, long_prompt, 2, "a") for at in range(360)]
+    return quiet + [(36_001 + 10 * at, 10, 2, "a") for at in range(360)]
 
 
 def test_the_reason_names_the_class_that_misses(tmp_path):
@@ -41,10 +44,11 @@ def test_a_narrow_miss_is_not_rounded_up_to_the_target(tmp_path):
     assert reason.startswith("Only 89.9% of the requests meet")
 
 
-def test_the_benchmark_and_the_capacity_give_the_busiest_hours_rate(tmp_path):
+def test_the_benchmark_the_estimate_and_the_capacity_give_the_busiest_hours_rate(tmp_path):
     scenario = SERIAL | {"workload": log(tmp_path, day()), "slo": {"ttft_ms": 150}}
     found = only_candidate(scenario)
     assert "--request-rate 0.11 " in found["benchmark"] and "busiest hour" in found["benchmark_note"]
+    assert "Busiest hour  0.11 requests/s, " in format_estimate(estimate(load_scenario(scenario)))
     capacity = dryserve.capacity(scenario | {"slo": {"ttft_ms": 50}, "workload": log(tmp_path, day()[:50])})
     assert capacity["first_miss"]["peak_hour_rate"] == pytest.approx(1 / 3600)
     assert "in the busiest hour" in format_capacity(capacity)

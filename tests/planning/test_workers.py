@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import subprocess
@@ -179,6 +180,33 @@ with Workers(jobs=3) as workers:
         assert search.communicate(timeout=60)[0].count(b"started") == 1
     assert len(pids(log)) == 3
     wait_for(lambda: not any(map(is_running, pids(log))))
+
+
+def test_a_search_that_is_killed_keeps_its_finished_points_and_leaves_no_worker(tmp_path):
+    workload = {"rate": 5, "input_tokens": 8, "output_tokens": 8}
+    search = {"workload.requests": [1, 10**7, 10**7 + 1]}
+    path = tmp_path / "scenario.yaml"
+    path.write_text(
+        json.dumps({"gpu": "h100", "serve": "vllm serve Qwen/Qwen3-8B", "workload": workload, "search": search})
+    )
+    command = [sys.executable, "-m", "dryserve", "sweep", path, "--jobs=2"]
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+
+    def kept():
+        return [line for file in tmp_path.rglob("*.jsonl") for line in file.read_text().splitlines()]
+
+    def children():
+        return subprocess.run(["pgrep", "-P", str(process.pid)], capture_output=True, text=True).stdout.split()
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            wait_for(lambda: kept() and children())
+            workers = children()
+        finally:
+            process.terminate()
+        assert "resumes" in process.communicate(timeout=60)[1]
+    assert process.returncode == 128 + signal.SIGTERM
+    assert len(kept()) == 1 and not any(map(is_running, workers))
 
 
 def test_ray_is_named_where_it_is_missing(monkeypatch):

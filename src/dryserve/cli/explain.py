@@ -13,7 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    from dryserve.planning.explain import explain, explain_request
+    from dryserve.planning.explain import explain
+    from dryserve.planning.one_request import explain_request
     from dryserve.report.explanation import format_explanation, format_request
 
     scenario.export_environment(arguments)

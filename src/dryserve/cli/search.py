@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 Search = Callable[["Source", "Workers"], dict[str, Any]]
 
+_RESULTS = ("search.json", "report.html")
+
 
 def add_arguments(parser: ArgumentParser, out: bool = True) -> None:
     scenario.add_arguments(parser)
@@ -33,16 +35,19 @@ def find(search: Search, arguments: Namespace) -> dict[str, Any]:
 
 
 def main(search: Search, as_text: Callable[[dict[str, Any]], str], arguments: Namespace) -> int:
-    from dryserve.files import prepare_folder, to_json, write_files
+    from dryserve.files import check_apart, check_place, prepare_folder, to_json, write_files
 
-    if arguments.out:
+    paths = [os.path.join(arguments.out, name) for name in _RESULTS] if arguments.out else []
+    if paths:
         prepare_folder(arguments.out)
+        check_apart(paths, [arguments.scenario or ""])
+    for path in paths:
+        check_place(path)
     found = find(search, arguments)
-    if arguments.out:
+    if paths:
         from dryserve.report.page import render
         from dryserve.report.search_page import search_page
 
-        files = {"search.json": [to_json(found)], "report.html": render(search_page(found))}
-        write_files({os.path.join(arguments.out, name): lines for name, lines in files.items()})
+        write_files(dict(zip(paths, ([to_json(found)], render(search_page(found))), strict=True)))
     options.show(arguments, found, as_text)
     return 0

@@ -11,7 +11,7 @@ from dryserve.scenario.schema import Scenario
 _COMMON_GPUS = ["l40s", "a100-sxm-80gb", "h100-sxm", "h200-sxm", "b200"]
 _CHUNK_FLAGS = {"vllm": "max_num_batched_tokens", "sglang": "chunked_prefill_size"}
 _PARALLEL = ("tensor_parallel_size", "tp_size")
-_HEADROOM = 8  # for peaks and tight limits, over the replicas that the mean load needs
+_HEADROOM = 8  # for bursts and tight limits, over the replicas that the estimate needs
 _FEWEST = 32
 _MOST = 100_000
 

@@ -1,5 +1,6 @@
 """What a workload asks of any deployment, as totals from one pass over its requests."""
 
+from array import array
 from functools import lru_cache
 from math import inf
 from typing import TypeVar
@@ -10,6 +11,7 @@ from msgspec import Struct, structs
 from dryserve.catalog.model import VisionTower
 from dryserve.catalog.vision import resize
 from dryserve.planning.journal import stamps_of
+from dryserve.planning.load import peak_hour_rate
 from dryserve.runtime import hot_section
 from dryserve.traffic.timeline import Timeline
 from dryserve.workload.open import open_traffic
@@ -42,6 +44,7 @@ class Demand(Struct):
     longest: int = 0  # prompt and answer
     span_s: float = 0  # until the last arrival
     rate: float | None = None  # of the open loops; None without any, or where all is sent at once
+    peak_hour_rate: float | None = None
     concurrency: int = 0  # of the closed loops
     closed: bool = False  # whether `concurrency` is the most requests that are ever unfinished
     knows_prefixes: bool = False
@@ -117,7 +120,7 @@ def _shortened(spec: Spec) -> Spec:
 def _measure(spec: bytes, seed: int, stamps: tuple[str, ...], takes: Takes | None) -> Demand:
     total = Demand()
     openings: set[Run] = set()
-    timed = last_start_ns = 0
+    arrivals, last_start_ns = array("q"), 0
     with hot_section():
         support = takes.support() if takes else None
         traffic = open_traffic(msgspec.msgpack.decode(spec, type=WorkloadSpec), seed, support)
@@ -127,7 +130,7 @@ def _measure(spec: bytes, seed: int, stamps: tuple[str, ...], takes: Takes | Non
             if request.input_tokens and request.output_tokens:
                 total.add(request, openings)
             if request.source is not None and not request.source.concurrency:
-                timed += 1
+                arrivals.append(timeline.now_ns)
                 if request.program is None or request.program.number < 0:
                     last_start_ns = timeline.now_ns
             if request.program is not None:
@@ -135,7 +138,8 @@ def _measure(spec: bytes, seed: int, stamps: tuple[str, ...], takes: Takes | Non
     workloads = traffic.workloads
     total.openings = len(openings)
     total.span_s = last_start_ns / 1e9
-    total.rate = timed / total.span_s if total.span_s else None
+    total.rate = len(arrivals) / total.span_s if total.span_s else None
+    total.peak_hour_rate = peak_hour_rate(arrivals) if total.span_s > 3600 else None
     total.concurrency = sum(one.concurrency for one in workloads)
     total.closed = all(one.concurrency and not one.has_programs for one in workloads)
     total.knows_prefixes = any(one.knows_prefixes for one in workloads)

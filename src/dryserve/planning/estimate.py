@@ -18,19 +18,10 @@ from dryserve.units import SECOND
 
 
 def estimate(scenario: Scenario, sample: bool = False) -> dict[str, Any]:
-    """JSON-ready figures for the whole fleet. A deployment that cannot start raises InputError, as in a run.
+    """The figures of docs/estimates.md, for the whole fleet. A deployment that cannot start raises InputError.
 
-    These are estimates, which a simulation may beat or miss: `requests_at_once`, `unloaded_ttft_ms`,
-    `unloaded_tpot_ms`, `loaded_tpot_ms`, `peak_request_throughput`, `peak_output_throughput`, `peak_total_throughput`
-    and `load` (`offered_rate` over the peak; both are None for a closed loop, or where all is sent at once).
-
-    Only `bounds` is safe to prune with. No run of this very workload that completes every request beats them:
-    - `min_tpot_ms`, for the mean and the median, and `min_mean_ttft_ms`;
-    - `min_busy_s`, the time that its work takes, and `max_request_throughput` and `max_output_throughput`;
-    - `min_load`, that time over the span of the arrivals. A finite run can hide a load above 1 in its queue,
-      but then ends at least `min_drain_s` after the last request or program has started.
-    `bounds` is None where nothing can be promised: for a `sample` of a long generated workload, with another
-    predictor, where clients may leave, or where the longest request would be refused or cut short (`longest_fits`).
+    A simulation may beat or miss any of them, so only `bounds` is safe to prune with. With `sample`, a long generated
+    workload is cut short.
     """
     workload = workload_of(scenario)
     main = deploy(scenario)
@@ -97,6 +88,7 @@ def _traffic(asked: Demand) -> dict[str, Any]:
         "mean_output_tokens": asked.decodes / asked.answers + 1,
         "ideal_cache_hit_rate": 1 - asked.fresh_tokens / asked.input_tokens if asked.knows_prefixes else None,
         "offered_rate": asked.rate,
+        "peak_hour_rate": None if asked.sampled else asked.peak_hour_rate,
         "concurrency": asked.concurrency or None,
     }
 

@@ -35,14 +35,13 @@ class Pool:
             self.kv_tokens = _whole_tokens(settings.num_gpu_blocks, settings.hybrid) if settings.hybrid else tokens
             self.budget = min(settings.max_num_batched_tokens, settings.max_num_scheduled_tokens)
             self.most_tokens = self.budget
-            caches, self._overlaps, self._mixes = settings.enable_prefix_caching, settings.async_scheduling, True
+            self._mixes = True
         else:
             self.slots = settings.max_running_requests
             self.kv_tokens = settings.max_total_tokens
             self.longest = min(settings.context_length, self.kv_tokens - 2 * settings.page_size) - 2
             self.budget = settings.chunked_prefill_size or max(settings.max_prefill_tokens, demand.longest)
             self.most_tokens = self.budget + self.slots * (1 + self._drafts)
-            caches, self._overlaps = not settings.disable_radix_cache, not settings.disable_overlap_schedule
             self._mixes = settings.enable_mixed_chunk
         self._is_vllm = isinstance(settings, VllmSettings)
         self.cost = deployment.cost
@@ -50,7 +49,7 @@ class Pool:
         self.ranks = deployment.replica.layout.schedulers
         self.schedulers = replicas * self.ranks
         self.prefills, self.decodes = prefills, decodes and demand.decodes > 0
-        self.demand = demand = demand if caches else demand.uncached()
+        self.demand = demand = demand if settings.caches_prefixes else demand.uncached()
         self.prompt = round(demand.input_tokens / demand.requests)
         self.fresh = round(demand.fresh_tokens / demand.requests)
         self.steps = demand.decodes / demand.requests if self.decodes else 0
@@ -81,7 +80,7 @@ class Pool:
         chunks = ceil(self.fresh / self.budget)
         batch = Batch(self.cost.window)
         batch.add(min(self.fresh, self.budget), self.prompt)
-        waits = busy + latency + (self.cost.host_time(batch) if self._overlaps else 0)
+        waits = busy + latency + (self.cost.host_time(batch) if self._settings.overlaps else 0)
         return waits / SECOND + self._prefill(1, 0) * (1 + (self.stages - 1) / chunks) / self.stages
 
     def handover(self) -> float:
@@ -149,4 +148,4 @@ class Pool:
 
     def _step(self, batch: Batch) -> float:
         gpu, host = self.cost.gpu_time(batch)[0], self.cost.host_time(batch)
-        return (max(gpu, host * self.stages) if self._overlaps else gpu + host) / SECOND
+        return (max(gpu, host * self.stages) if self._settings.overlaps else gpu + host) / SECOND

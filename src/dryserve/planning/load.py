@@ -1,6 +1,9 @@
-"""A workload at another load, and the search for the load at which something stops holding."""
+"""A workload's load: its peak, the same workload at another, and the search for the highest that will do."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from math import ceil, inf, log2, sqrt
 from typing import Any
 
@@ -10,6 +13,7 @@ from dryserve.workload.spec import WorkloadSpec
 
 _LONGEST = 200_000  # requests, past which a run is not lengthened
 _MOST_PROGRAMS = 5000
+_MINUTE_NS = 60 * 10**9
 _ROUNDS = 10  # of a closed loop's clients
 
 
@@ -42,6 +46,16 @@ def workload_of(scenario: Scenario) -> WorkloadSpec:
     if scenario.workload is None:
         raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
     return scenario.workload
+
+
+def peak_hour_rate(arrivals_ns: Iterable[int]) -> float | None:
+    """Requests a second in the busiest 60 minutes; None if all arrive within the first."""
+    sent = Counter(arrival // _MINUTE_NS for arrival in arrivals_ns)
+    minutes = sorted(sent)
+    if not minutes or minutes[-1] < 60:
+        return None
+    before = [0, *accumulate(sent[minute] for minute in minutes)]
+    return max(before[bisect_left(minutes, first + 60)] - before[at] for at, first in enumerate(minutes)) / 3600
 
 
 def scaled(spec: WorkloadSpec, scale: float, enough_s: float = inf, prefix: str = "workload") -> dict[str, Any]:

@@ -53,7 +53,8 @@ class Outlook:
 
 
 def needed_replicas(figures: Json) -> float:
-    load = figures["load"] or (figures["concurrency"] or 0) / max(figures["requests_at_once"], 1)
+    at_peak = (figures["peak_hour_rate"] or 0) / figures["peak_request_throughput"]
+    load = at_peak or figures["load"] or (figures["concurrency"] or 0) / max(figures["requests_at_once"], 1)
     return float(figures["replicas"] * load / _USUAL_LOAD)
 
 

@@ -77,7 +77,10 @@ class _Family:
         guess = self.outlook.guess
         if any(point.passes for point in self.points):
             close = guess.passes and guess.cost == ceiling  # the estimate is seldom far off
-            return points[-1] if close else points[len(points) // 2]
+            middle = (
+                points[0].cost + points[-1].cost
+            ) / 2  # not the median: the default counts lie dense at the low end
+            return points[-1] if close else next(point for point in points if point.cost >= middle - 1e-9)
         if ceiling < inf:
             return points[-1]
         tried = max((point.cost for point in self.points if not _is_open(point)), default=0)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dryserve.metrics.results import COMPLETED, NO_TOKENS, STATUSES, WIDTH, Results
+from dryserve.metrics.results import COMPLETED, GROUP, NO_TOKENS, STATUS, STATUSES, TTFT, WIDTH, Results
 from dryserve.metrics.summary import Targets
 from dryserve.metrics.verdict import NOT_REFUSED
 
@@ -34,7 +34,7 @@ class Referee:
     def __call__(self, results: Results, targets: list[Targets | None]) -> None:
         table = results.table
         for at in range(self._seen, len(table), WIDTH):
-            status, group = table[at + 1], table[at + 13]
+            status, group = table[at + STATUS], table[at + GROUP]
             if status not in NOT_REFUSED:
                 raise Hopeless(f"It refuses requests ({STATUSES[status]}).", 0.0)
             limits = targets[group]
@@ -52,8 +52,8 @@ class Referee:
 
 def _missed(results: Results, at: int, limits: Targets) -> str:
     table = results.table
-    if table[at + 1] != COMPLETED:
+    if table[at + STATUS] != COMPLETED:
         return "client's leaving"
-    if float(table[at + 9]) / 1e6 > limits.ttft_ms:
+    if float(table[at + TTFT]) / 1e6 > limits.ttft_ms:
         return "TTFT"
     return "TPOT" if results.tpot_ns(at) / 1e6 > limits.tpot_ms else "end-to-end latency"

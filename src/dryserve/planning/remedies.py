@@ -11,6 +11,8 @@ from dryserve.scenario.schema import Scenario
 Remedy = tuple[str, dict[str, Any]]
 
 _TP_KEYS = {"vllm": "serve.tensor-parallel-size", "sglang": "serve.tp-size"}
+_OVERLAP = {"vllm": {"serve.async-scheduling": True}, "sglang": {"serve.disable-overlap-schedule": False}}
+_PREFIX_CACHE = {"vllm": {"serve.enable-prefix-caching": True}, "sglang": {"serve.disable-radix-cache": False}}
 
 
 def remedies(cause: str, scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
@@ -39,13 +41,8 @@ def _for_the_pool(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy
 
 
 def _for_the_host(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
-    settings = deployment.settings
-    if isinstance(settings, VllmSettings):
-        off, on = not settings.async_scheduling, {"serve.async-scheduling": True}
-    else:
-        off, on = settings.disable_overlap_schedule, {"serve.disable-overlap-schedule": False}
-    if off:
-        yield "overlap scheduling with the GPU", on
+    if not deployment.settings.overlaps:
+        yield "overlap scheduling with the GPU", _OVERLAP[scenario.serve.engine]
 
 
 def _for_stalls(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
@@ -100,23 +97,18 @@ def _for_the_fabric(scenario: Scenario, fabric: Fabric) -> Iterator[Remedy]:
 
 
 def _for_the_cache(scenario: Scenario, deployment: Deployment) -> Iterator[Remedy]:
-    settings, flags = deployment.settings, scenario.serve.flags
-    if isinstance(settings, VllmSettings):
-        off, on = not settings.enable_prefix_caching, {"serve.enable-prefix-caching": True}
-        gib = deployment.node.host_memory_gb * deployment.gpus / deployment.node.gpus / 2
-        side = scenario.prefill  # only the pool that prefills can offload
-        tiered = "kv_offloading_size" in (side.serve.flags if side and side.serve else flags)
-        tier = {f"{'prefill.' if side else ''}serve.kv-offloading-size": round(gib)}
-    else:
-        off, on = settings.disable_radix_cache, {"serve.disable-radix-cache": False}
-        tiered, tier = bool(flags.get("enable_hierarchical_cache")), {"serve.enable-hierarchical-cache": True}
-    if off:
-        yield "turn the prefix cache on", on
+    if not deployment.settings.caches_prefixes:
+        yield "turn the prefix cache on", _PREFIX_CACHE[scenario.serve.engine]
         return
-    if (scenario.prefill or scenario).replicas > 1:
+    side = scenario.prefill  # only the pool that prefills has hits to gain
+    if (side or scenario).replicas > 1:
         yield "route by cached prefix", {"router": "cache-aware"}
-    if not tiered:
-        yield "keep evicted prefixes in host memory", tier
+    command, key = (side and side.serve) or scenario.serve, "prefill.serve" if side else "serve"
+    if command.engine == "vllm" and "kv_offloading_size" not in command.flags:
+        gib = deployment.node.host_memory_gb * deployment.gpus / deployment.node.gpus / 2
+        yield "keep evicted prefixes in host memory", {f"{key}.kv-offloading-size": round(gib)}
+    if command.engine == "sglang" and not command.flags.get("enable_hierarchical_cache"):
+        yield "keep evicted prefixes in host memory", {f"{key}.enable-hierarchical-cache": True}
 
 
 _BY_CAUSE = {

@@ -1,13 +1,10 @@
-"""How a finished run stands with its SLO: why it misses, or how safely it meets it, and at what peak."""
+"""How a finished run stands with its SLO: why it misses, or how safely it meets it."""
 
-from bisect import bisect_left
-from collections import Counter
-from itertools import accumulate
 from math import inf
 from typing import Any
 
 from dryserve.errors import InputError
-from dryserve.metrics.results import COMPLETED, STATUSES, WIDTH, Results
+from dryserve.metrics.results import STATUSES, Results
 from dryserve.metrics.summary import Targets
 from dryserve.metrics.verdict import NOT_REFUSED, worst_hour
 from dryserve.scenario.load import Source
@@ -18,8 +15,6 @@ from dryserve.workload.spec import Slo
 Json = dict[str, Any]
 
 _NOT_REFUSED = [STATUSES[status] for status in NOT_REFUSED]
-_HOUR_S = 3600
-_MINUTE_NS = 60 * 10**9
 _LIMITS = {"ttft_ms": ("ttft", "TTFT"), "tpot_ms": ("tpot", "TPOT"), "e2e_ms": ("e2e_latency", "end-to-end latency")}
 
 
@@ -97,16 +92,3 @@ def _worst_hours(
             if (attained := worst_hour(results, Targets(ttft, tpot, e2e, slo.attainment), group)) is not None:
                 found.append((attained, name, slo))
     return found
-
-
-def peak_hour_rate(result: Result) -> float | None:
-    """Requests a second that arrive in the busiest 60 minutes; None for a shorter run."""
-    if result.summary["duration"] <= _HOUR_S:
-        return None
-    table = result.results.table
-    sent = Counter(table[at + 3] // _MINUTE_NS for at in range(0, len(table), WIDTH) if table[at + 1] == COMPLETED)
-    minutes = sorted(sent)
-    if not minutes or minutes[-1] < 60:
-        return None
-    before = [0, *accumulate(sent[minute] for minute in minutes)]
-    return max(before[bisect_left(minutes, first + 60)] - before[at] for at, first in enumerate(minutes)) / _HOUR_S

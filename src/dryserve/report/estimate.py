@@ -36,7 +36,15 @@ def _speed(found: Json) -> list[str]:
         ),
         labelled("Peak", "{} requests/s, {} output tokens/s".format(*rates) + limit),
         labelled("Offered", f"{_offered(found)}: TPOT {figure(found['loaded_tpot_ms'])} ms"),
+        *_busiest_hour(found),
     ]
+
+
+def _busiest_hour(found: Json) -> list[str]:
+    if not (rate := found["peak_hour_rate"]):
+        return []
+    load = rate / found["peak_request_throughput"]
+    return [labelled("Busiest hour", f"{figure(rate)} requests/s, {load:.0%} of the peak")]
 
 
 def _offered(found: Json) -> str:

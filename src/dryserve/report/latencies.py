@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from random import Random
 
-from dryserve.metrics.results import WIDTH, Results
+from dryserve.metrics.results import CACHED, E2E, FROM_HOST, FROM_STORAGE, GROUP, INPUT, QUEUE, TTFT, WIDTH, Results
 from dryserve.report.charts import BLUE, COLOURS, GREEN, LEAST_MS, ORANGE, PURPLE, axis, label, latency_axis, plot
 from dryserve.report.page import Chart, Section, Table
 from dryserve.report.series import column, completed_by, mean
@@ -13,12 +13,13 @@ from dryserve.report.text import Json, figure, percent
 _SAMPLE = 20_000
 _SHARES = (*(step / 100 for step in range(100)), 0.995, 0.999, 1.0)
 _LONGEST_NAME = 28
+_OFFSETS = {"ttft": TTFT, "e2e_latency": E2E, "queue": QUEUE}
 _STATISTICS = ("mean", "median", "p90", "p95", "p99")
 _WARMTH = {"cold": ORANGE, "warm: GPU": BLUE, "warm: host": GREEN, "warm: storage": PURPLE}
 
 
 def latency_section(summary: Json, results: Results) -> Section:
-    by_class = completed_by(results, column(results, "group"))
+    by_class = completed_by(results, column(results, GROUP))
     largest = sorted(sorted(by_class, key=lambda group: -len(by_class[group]))[: len(COLOURS)])
     names = results.classes or ["all"]
     lines = [(names[group], colour, _sample(by_class[group])) for group, colour in zip(largest, COLOURS, strict=False)]
@@ -32,14 +33,14 @@ def latency_section(summary: Json, results: Results) -> Section:
 
 
 def warmth_section(results: Results) -> Section:
-    tokens = (column(results, name) for name in ("input_tokens", "cached_tokens", "host", "storage"))
+    tokens = (column(results, offset) for offset in (INPUT, CACHED, FROM_HOST, FROM_STORAGE))
     groups = completed_by(results, map(_warmth, *tokens))
     lines = [(name, colour, _sample(groups[name])) for name, colour in _WARMTH.items() if name in groups]
     total = sum(map(len, groups.values()))
     table = []
     for name, _, _ in lines:
         rows = groups[name]
-        means = [mean(results, "input_tokens", rows), *(mean(results, key, rows) / 1e6 for key in ("queue", "ttft"))]
+        means = [mean(results, INPUT, rows), *(mean(results, offset, rows) / 1e6 for offset in (QUEUE, TTFT))]
         table.append([name, f"{len(rows):,}", percent(len(rows) / total), *map(figure, means)])
     header = ["", "requests", "share", "mean prompt", "mean queue, ms", "mean TTFT, ms"]
     text = "A warm request found at least half of its prompt cached. It counts under the slowest tier that it read."
@@ -76,5 +77,5 @@ def _curves(results: Results, key: str, lines: list[tuple[str, str, list[int]]])
 
 def _nanoseconds(results: Results, key: str, rows: list[int]) -> Iterable[float]:
     if key != "tpot":
-        return map(column(results, key.removesuffix("_latency")).__getitem__, rows)
+        return map(column(results, _OFFSETS[key]).__getitem__, rows)
     return [tpot for row in rows if (tpot := results.tpot_ns(row * WIDTH)) >= 0]

@@ -6,10 +6,12 @@ from typing import Any
 
 import msgspec
 
-from dryserve.metrics.results import STATUSES, UNKNOWN, Results
-from dryserve.report.series import COLUMNS, column, launches, scheduler_names
+from dryserve.metrics.results import ARRIVAL, E2E, TTFT, UNKNOWN, WIDTH, Results
+from dryserve.metrics.rows import request_row
+from dryserve.report.series import column, launches, scheduler_names
 
 MOST_REQUESTS = 20_000
+_FACTS = ("input_tokens", "output_tokens", "cached_tokens", "preemptions", "status", "replica", "queue_ms", "class")
 _Event = dict[str, Any]
 
 
@@ -59,20 +61,14 @@ def _steps(results: Results, threads: list[_Event]) -> Iterator[_Event]:
 def _requests(results: Results, threads: list[_Event]) -> Iterator[_Event]:
     yield _name("process_name", 1, "requests")
     lanes = _Lanes(1, "requests", threads)
-    columns = {name: column(results, name) for name in COLUMNS}
-    for at in nsmallest(MOST_REQUESTS, range(results.size), key=columns["arrival"].__getitem__):
-        row = {name: values[at] for name, values in columns.items()}
-        start, first_token, end = row["arrival"], row["arrival"] + row["ttft"], row["arrival"] + row["e2e"]
-        facts: _Event = {key: row[key] for key in ("input_tokens", "output_tokens", "cached_tokens", "preemptions")}
-        facts["status"] = STATUSES[row["status"]]
-        facts["replica"] = None if row["replica"] == UNKNOWN else row["replica"]
-        facts["queue_ms"] = None if row["queue"] == UNKNOWN else row["queue"] / 1e6
-        if results.classes:
-            facts["class"] = results.classes[row["group"]]
-        lane = lanes.take(start, end)
+    arrivals, ttfts, e2es = (column(results, offset) for offset in (ARRIVAL, TTFT, E2E))
+    for at in nsmallest(MOST_REQUESTS, range(results.size), key=arrivals.__getitem__):
+        row, start = request_row(results, at * WIDTH), arrivals[at]
+        lane = lanes.take(start, end := start + e2es[at])
+        facts = {key: row[key] for key in _FACTS if key in row}
         yield _slice(f"request {row['request']}", start, end, lane) | {"args": facts}
-        if row["ttft"] != UNKNOWN:
-            yield _slice("to first token", start, first_token, lane)
+        if ttfts[at] != UNKNOWN:
+            yield _slice("to first token", start, start + ttfts[at], lane)
 
 
 def _name(kind: str, process: int, name: str) -> _Event:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from dryserve.metrics.meter import Meter
-from dryserve.metrics.results import Results
+from dryserve.metrics.results import CACHED, INPUT, REPLICA, TTFT, Results
 from dryserve.report.bottleneck import bottleneck_section, network_section
 from dryserve.report.latencies import latency_section, warmth_section
 from dryserve.report.over_time import time_section
@@ -71,7 +71,7 @@ def _tiles(summary: Json) -> list[Tile]:
 
 
 def _replicas(results: Results, duration: float, knows_prefixes: bool) -> Section:
-    served = completed_by(results, column(results, "replica"))
+    served = completed_by(results, column(results, REPLICA))
     meters = defaultdict(list)
     for meter in results.timeline.meters:
         meters[meter.prefills_only, int(meter.replica)].append(meter)
@@ -79,7 +79,7 @@ def _replicas(results: Results, duration: float, knows_prefixes: bool) -> Sectio
     table = []
     for prefills_only, replica in replicas[:_MOST_REPLICAS]:
         rows = [] if prefills_only else served.get(replica, [])
-        ttft, cached, prompt = (mean(results, name, rows) for name in ("ttft", "cached_tokens", "input_tokens"))
+        ttft, cached, prompt = (mean(results, offset, rows) for offset in (TTFT, CACHED, INPUT))
         table.append(
             [
                 replica_name(replica, prefills_only),

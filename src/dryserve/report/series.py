@@ -5,11 +5,21 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
 from dryserve.metrics.meter import SERIES, STEP_FIELDS, Meter, Timeline
-from dryserve.metrics.results import COMPLETED, WIDTH, Results
-from dryserve.metrics.rows import HEADER
+from dryserve.metrics.results import (
+    ARRIVAL,
+    CACHED,
+    COMPLETED,
+    E2E,
+    FROM_HOST,
+    FROM_STORAGE,
+    INPUT,
+    STATUS,
+    TTFT,
+    WIDTH,
+    Results,
+)
 from dryserve.units import NS, SECOND
 
-COLUMNS = (*HEADER[:3], "arrival", *HEADER[4:8], "queue", "ttft", "e2e", "host", "storage", "group", "program")
 _TIERS = ("device", "host", "storage")
 _FEWEST_POINTS = 40
 _MOST_POINTS = 256
@@ -34,23 +44,23 @@ class Launch(NamedTuple):
         return "decode" if not self.prefills else "mixed" if self.decodes else "prefill"
 
 
-def column(results: Results, name: str) -> memoryview:
+def column(results: Results, offset: int) -> memoryview:
     """In the order of the requests' ends, and not copied. Times are in nanoseconds."""
-    return memoryview(cast(Any, results.table))[COLUMNS.index(name) :: WIDTH]
+    return memoryview(cast(Any, results.table))[offset::WIDTH]
 
 
 def completed_by(results: Results, keys: Iterable[_Key]) -> dict[_Key, list[int]]:
     """The rows of completed requests, given a key for every row."""
     groups = defaultdict(list)
-    for row, (status, key) in enumerate(zip(column(results, "status"), keys, strict=True)):
+    for row, (status, key) in enumerate(zip(column(results, STATUS), keys, strict=True)):
         if status == COMPLETED:
             groups[key].append(row)
     return dict(groups)
 
 
-def mean(results: Results, name: str, rows: list[int]) -> float:
+def mean(results: Results, offset: int, rows: list[int]) -> float:
     """Of a column, and 0 with no rows."""
-    return sum(map(column(results, name).__getitem__, rows)) / len(rows) if rows else 0
+    return sum(map(column(results, offset).__getitem__, rows)) / len(rows) if rows else 0
 
 
 def launches(timeline: Timeline) -> list[Launch]:
@@ -111,10 +121,10 @@ def _request_sums(results: Results, width: int, points: int) -> dict[str, list[f
     names = ("arrivals", "completions", "rejections", "answered", "ttft", "worst", "tokens", *_TIERS)
     sums = {name: [0.0] * points for name in names}
     arrivals, completions, rejections, answered, ttfts, worst, prompts, devices, hosts, stores = sums.values()
-    wanted = ("status", "arrival", "ttft", "e2e", "input_tokens", "cached_tokens", "host", "storage")
+    wanted = (STATUS, ARRIVAL, TTFT, E2E, INPUT, CACHED, FROM_HOST, FROM_STORAGE)
     last = points - 1
     for status, arrival, ttft, e2e, tokens, cached, host, storage in zip(
-        *(column(results, name) for name in wanted), strict=True
+        *(column(results, offset) for offset in wanted), strict=True
     ):
         at, ended = min(arrival // width, last), min((arrival + e2e) // width, last)
         arrivals[at] += 1
