@@ -94,10 +94,10 @@ def real_schedulers(
     stack: ExitStack,
 ) -> Schedulers:
     """Their processes end when the stack closes."""
-    from dryserve.cache.bus import Bus
     from dryserve.deployment.real import real_setup
     from dryserve.engines.real.engine import RealEngine
     from dryserve.engines.real.launcher import Launcher
+    from dryserve.engines.real.token_ids import TokenIds
     from dryserve.engines.sglang.build import SglangBuilder
     from dryserve.engines.sglang.door import SglangDoor
     from dryserve.engines.sglang.speculation import is_eagle
@@ -114,10 +114,9 @@ def real_schedulers(
 
     def build(replica: int, seed: int) -> Server:
         setup = real_setup(deployment, seed, started.folder)
-        engine = RealEngine(replica, results, deployment.cost, door, started, setup)
-        engine.links = None if sglang is None else sglang.links()
-        engine.bus = engine.links.bus if engine.links else Bus() if setup.tiers else None
-        engine.keys_pairs = sglang is not None and is_eagle(settings.features.speculation)
+        links = None if sglang is None else sglang.links()
+        ids = TokenIds(sglang is not None and is_eagle(settings.features.speculation))
+        engine = RealEngine(replica, results, deployment.cost, door, started, setup, links, ids)
         stack.callback(engine.close)
         return engine
 

@@ -33,9 +33,7 @@ class Verdict(Struct, frozen=True):
 
 
 class _Recording(Listener):
-    def __init__(
-        self,
-    ) -> None:
+    def __init__(self) -> None:
         super().__init__(True)
         self.steps: dict[tuple[int, int], list[tuple[int, int, array[int]]]] = defaultdict(list)
 
@@ -47,10 +45,8 @@ def verify(scenario: Scenario, launcher: Launcher, progress: Progress | None = N
     fast, real = _Recording(), _Recording()
     fast_result = run(structs.replace(scenario, scheduler="fast"), listener=fast)
     real_result = run(structs.replace(scenario, scheduler="real"), progress, real, launcher=launcher)
-    difference = _first_step(fast, real) or _first_request(fast_result, real_result)
-    return Verdict(
-        real_result.results.size, sum(map(len, real.steps.values())), difference or _gaps(fast_result, real_result)
-    )
+    difference = _first_step(fast, real) or _first_request(fast_result, real_result) or _gaps(fast_result, real_result)
+    return Verdict(real_result.results.size, sum(map(len, real.steps.values())), difference)
 
 
 def _first_step(fast: _Recording, real: _Recording) -> Difference | None:

@@ -75,7 +75,9 @@ def test_a_difference_is_shown_side_by_side(launcher, monkeypatch):
 
 
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="finds processes through /proc")
-@pytest.mark.parametrize(("engine", "end"), [("vllm", None), ("sglang", signal.SIGINT), ("vllm", signal.SIGKILL)])
+@pytest.mark.parametrize(
+    ("engine", "end"), [("vllm", None), ("sglang", signal.SIGINT), ("vllm", signal.SIGTERM), ("vllm", signal.SIGKILL)]
+)
 def test_nothing_outlives_a_run(engine, end, engine_python, tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
@@ -94,9 +96,15 @@ def test_nothing_outlives_a_run(engine, end, engine_python, tmp_path):
             process.send_signal(end)
         else:
             assert json.load(process.stdout)["identical"]
-    assert process.returncode == {None: 0, signal.SIGINT: 130, signal.SIGKILL: -9}[end]
+    assert process.returncode == {None: 0, signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGKILL: -9}[end]
+    assert end == signal.SIGKILL or not os.listdir(scratch)  # only then is it left to the engine's process
     eventually(lambda: not working_in(scratch) and not os.listdir(scratch))
     assert set(os.listdir("/dev/shm")) <= shared_memory
+
+
+def test_replicas_that_join_count_towards_the_limit_on_processes():
+    with pytest.raises(InputError, match="at most 64"):
+        run(load_scenario(scenario("vllm"), {"scheduler": "real", "events": [{"at_s": 1, "join": 64}]}))
 
 
 @pytest.mark.parametrize(("engine", "message"), [("vllm", "platform plugin"), ("sglang", "hooks do not fit")])

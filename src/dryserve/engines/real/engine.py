@@ -3,16 +3,17 @@
 from collections import deque
 from itertools import pairwise
 from multiprocessing.connection import Connection
-from typing import Final
 
 from msgspec import json
 from mypy_extensions import i64
 
+from dryserve.cache.bus import Bus
 from dryserve.cache.links import Links
 from dryserve.cost.base import Batch, Cost
 from dryserve.engines.base import Row
 from dryserve.engines.door import Door
 from dryserve.engines.real.launcher import Launcher
+from dryserve.engines.real.token_ids import TokenIds
 from dryserve.engines.real.transfers import answer_copy, answer_transfer
 from dryserve.engines.real.worker.protocol import (
     Call,
@@ -35,9 +36,7 @@ from dryserve.engines.server import Server, gap
 from dryserve.errors import InputError
 from dryserve.metrics.results import CANCELLED, STATUSES, UNKNOWN, Outcome, Results, leaving_status
 from dryserve.units import NEVER
-from dryserve.workload.request import Extras, Request, Run
-
-_FIRST_TOKEN_ID: Final = 1 << 20  # above any vocabulary
+from dryserve.workload.request import Extras, Request
 
 _Message = Launch | Parked | Waiting | Reading | Transfer | Failure
 
@@ -46,9 +45,21 @@ class RealEngine(Server):
     """The process runs ahead until it would read its input, and what it reports waits here until its time has come."""
 
     def __init__(
-        self, replica: i64, results: Results, cost: Cost, door: Door, launcher: Launcher, setup: Setup
+        self,
+        replica: i64,
+        results: Results,
+        cost: Cost,
+        door: Door,
+        launcher: Launcher,
+        setup: Setup,
+        links: Links | None,
+        ids: TokenIds,
     ) -> None:
+        """`links` time HiCache's transfers."""
         super().__init__(replica, results, cost, door, setup.stages)
+        self.bus = links.bus if links is not None else Bus() if setup.tiers else None
+        self._links = links
+        self._ids = ids
         self._launcher = launcher
         self._connection: Connection = launcher.start_replica(setup)
         self._decode = json.Decoder(_Message).decode
@@ -57,10 +68,6 @@ class RealEngine(Server):
         self._ended: list[int] = []  # those of them that have ended, but may be in the pending step
         self._contexts: dict[int, tuple[int, int]] = {}  # of each of them under vLLM: the last, and the longest
         self._restarts = Restarts()
-        self._serials: dict[Run, int] = {}
-        self._runs: list[Run] = []  # by serial
-        self.links: Links | None = None  # time HiCache's transfers
-        self.keys_pairs = False  # whether storage goes by pairs of tokens
         self._inbox: list[Call | Cancel] = []
         self._events: deque[Tokens | End] = deque()
         self._started = False
@@ -81,7 +88,7 @@ class RealEngine(Server):
         return self._probe([]).kv_usage
 
     def cached(self, request: Request) -> tuple[i64, i64, i64]:
-        reading = self._probe(self._ranges(request) if request.input_tokens else [])
+        reading = self._probe(self._ids.prompt(request))
         return reading.cached, reading.host, 0
 
     def propose(self, now: int) -> Batch:
@@ -92,8 +99,7 @@ class RealEngine(Server):
 
     def decide(self, decodes: bool) -> Batch:
         now = self.now
-        self._send(json.encode(Go(now, now, [], decodes)))
-        self._read()
+        self._tell(Go(now, now, [], decodes))
         return self._fill_batch(self._pending or Launch(now, [], []), self.now)
 
     def commit(self, launched_at: int, start: int, end: int) -> None:
@@ -110,36 +116,32 @@ class RealEngine(Server):
 
     def _resume(self) -> None:
         if self._awaited in self._ends:
-            self._send(json.encode(Price(0, 0, 0, 0, self._ends.pop(self._awaited))))
-            self._read()
+            self._tell(Price(0, 0, 0, 0, self._ends.pop(self._awaited)))
 
     def earliest_start(self, launched_at: int, duration: i64) -> int:
-        links, start = self.links, launched_at
-        if links is not None:
-            start = links.earliest_start(launched_at, duration // self.pipeline.stages)
-        rows = self._pending.rows if self._pending is not None and self.pipeline.stages > 1 else []
-        verifying = set(self._pending.verifying) if self._pending is not None and rows else set()
-        for at in range(0, len(rows), 3):
-            outcome = self._outcomes[rows[at]]
-            if (rows[at + 1] == 1 or rows[at] in verifying) and rows[at + 2] > outcome.request.input_tokens:
-                start = max(start, outcome.stepped_until)
+        start, launch = launched_at, self._pending
+        if self._links is not None:
+            start = self._links.earliest_start(launched_at, duration // self.pipeline.stages)
+        if launch is not None and self.pipeline.stages > 1:
+            verifying = set(launch.verifying)
+            for index, tokens, context in _rows(launch):
+                outcome = self._outcomes[index]
+                if (tokens == 1 or index in verifying) and context > outcome.request.input_tokens:
+                    start = max(start, outcome.stepped_until)
         return start
 
     def _accept(self, outcome: Outcome) -> None:
         request = outcome.request
         self._outcomes[request.index] = outcome
-        prompt = request.input_tokens
-        ranges = self._ranges(request)
         cap = self.door.max_tokens(request)
-        answer = self._token(request.text, prompt)
         length = min(request.output_tokens, cap)
         extras = request.extras or Extras()
         self._inbox.append(
             Call(
                 request.index,
                 outcome.arrived_at,
-                ranges,
-                answer,
+                self._ids.prompt(request),
+                self._ids.at(request.text, request.input_tokens),
                 length,
                 cap,
                 request.priority,
@@ -153,11 +155,6 @@ class RealEngine(Server):
             )
         )
 
-    def _ranges(self, request: Request) -> list[tuple[int, int]]:
-        runs = request.text.at(request.input_tokens - 1).lineage()
-        ends = [int(run.start) for run in runs[1:]] + [int(request.input_tokens)]
-        return [(self._token(run, run.start), self._token(run, ends[run.depth])) for run in runs]
-
     def _probe(self, prompt: list[tuple[int, int]]) -> Reading:
         if not self._started:
             return Reading(0, 0.0, 0)
@@ -165,12 +162,6 @@ class RealEngine(Server):
         reading = self._receive()
         assert isinstance(reading, Reading)
         return reading
-
-    def _token(self, run: Run, position: int) -> int:
-        serial = self._serials.setdefault(run, len(self._runs))
-        if serial == len(self._runs):
-            self._runs.append(run.pairs() if self.keys_pairs else run)
-        return _FIRST_TOKEN_ID + serial + position
 
     def _cancel(self, outcome: Outcome) -> None:
         self._inbox.append(Cancel(outcome.request.index))
@@ -201,9 +192,8 @@ class RealEngine(Server):
         if not self._started:
             self._started = True
             self._receive()
-        self._send(json.encode(Go(self.now, until, self._inbox, not self.asks_to_decode)))
-        self._inbox.clear()
-        self._read()
+        messages, self._inbox = self._inbox, []
+        self._tell(Go(self.now, until, messages, not self.asks_to_decode))
 
     def _read(self) -> None:
         while self._ended:
@@ -228,19 +218,25 @@ class RealEngine(Server):
         try:
             message: _Message = self._decode(self._connection.recv_bytes())
             while isinstance(message, Transfer):
-                if self.links is None:
-                    assert self.bus is not None
-                    answer = answer_copy(self.bus, message)
-                else:
-                    self.links.gpu_free_at = self.pipeline.free_at
-                    answer = answer_transfer(self.links, message, self._runs, _FIRST_TOKEN_ID)
-                self._connection.send_bytes(b"%d" % answer)
+                self._connection.send_bytes(b"%d" % self._transfer(message))
                 message = self._decode(self._connection.recv_bytes())
         except (EOFError, ConnectionError):
             message = Failure(f"its process ended. {self._launcher.log()[-300:].strip()}")
         if isinstance(message, Failure):
             raise InputError(f"The real {self._launcher.engine} scheduler stopped: {message.message}")
         return message
+
+    def _transfer(self, transfer: Transfer) -> int:
+        if self._links is None:
+            assert self.bus is not None
+            return answer_copy(self.bus, transfer)
+        self._links.gpu_free_at = self.pipeline.free_at
+        return answer_transfer(self._links, transfer, self._ids)
+
+    def _tell(self, message: Go | Price) -> None:
+        """The scheduler then runs until it has another question."""
+        self._send(json.encode(message))
+        self._read()
 
     def _send(self, data: bytes) -> None:
         try:
@@ -279,28 +275,25 @@ class RealEngine(Server):
         gpu, slope, steps = self.cost.gpu_time(batch)
         gpu += batch.extra_gpu
         # Where steps are logged, each is priced by itself, so a comparison also checks the fast scheduler's spans.
-        if self.logs_steps or self.pipeline.stages > 1 or self.links is not None:
+        if self.logs_steps or self.pipeline.stages > 1 or self._links is not None:
             start, end = self.pipeline.run(self.earliest_start(launch.now + host, gpu), gpu)
             self._answer(launch, Price(host, 0, 0, 0, end), start, end)
             return
         repeats = 0 if batch.prefills or batch.routes or self._tallies or self.acceptance else int(steps) - 1
         if repeats and batch.decodes_in_window:
             repeats = min(repeats, batch.window - max([one for one in launch.rows[2::3] if one < batch.window]))
-        self._send(json.encode(Price(host, gpu, slope, repeats)))
-        self._read()
+        self._tell(Price(host, gpu, slope, repeats))
 
     def _answer(self, launch: Launch, price: Price, start: int, end: int) -> None:
         if self.pipeline.stages > 1:
             for index in launch.rows[::3]:
                 self._outcomes[index].stepped_until = end
-        flat = launch.rows if self.logs_steps else []
-        rows = list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))
+        rows = _rows(launch) if self.logs_steps else []
         if self.open_ended:
             self._open.append((end, rows))
         elif self.logs_steps:
             self._log_step(start, end, rows)
-        self._send(json.encode(price))
-        self._read()
+        self._tell(price)
 
     def _apply(self, until: int) -> None:
         while self._events and self._events[0].at <= until:
@@ -343,3 +336,8 @@ class RealEngine(Server):
                 self._generated(outcome, generated)
             if generated > outcome.sent:
                 self._stream(outcome, now, generated == length or self._streams_itself)
+
+
+def _rows(launch: Launch) -> list[Row]:
+    flat = launch.rows
+    return [(flat[at], flat[at + 1], flat[at + 2]) for at in range(0, len(flat), 3)]

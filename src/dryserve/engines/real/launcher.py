@@ -8,13 +8,13 @@ import tempfile
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from msgspec import json
 
 from dryserve.engines.real.environments import find_python
 from dryserve.engines.real.worker.protocol import Setup
+from dryserve.runtime import uninterrupted
 
 # The engine finds dryserve's plugins only through this file, which lives in the scratch folder.
 _ENTRY_POINTS = """\
@@ -78,14 +78,13 @@ class Launcher:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self._control.close()
-        self._scratch.cleanup()
+    def __exit__(self, *exception: object) -> None:
+        with uninterrupted():
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+            self._control.close()
+            self._scratch.cleanup()
 
     def _write_plugins(self) -> None:
         (self.folder / "dryserve_worker").symlink_to(Path(__file__).with_name("worker"))

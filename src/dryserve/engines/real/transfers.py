@@ -2,8 +2,8 @@
 
 from dryserve.cache.bus import Bus
 from dryserve.cache.links import Links
+from dryserve.engines.real.token_ids import TokenIds
 from dryserve.engines.real.worker.protocol import Transfer
-from dryserve.workload.request import Run
 
 
 def answer_copy(bus: Bus, transfer: Transfer) -> int:
@@ -11,8 +11,7 @@ def answer_copy(bus: Bus, transfer: Transfer) -> int:
     return (bus.into if transfer.what == "load" else bus.out).copy(*transfer.numbers)
 
 
-def answer_transfer(links: Links, transfer: Transfer, runs: list[Run], first_token_id: int) -> int:
-    """A token's id is the first, plus the place of its run in `runs`, plus its position."""
+def answer_transfer(links: Links, transfer: Transfer, ids: TokenIds) -> int:
     links.now = transfer.now
     match transfer.what, transfer.numbers:
         case "write", [tokens]:
@@ -20,9 +19,9 @@ def answer_transfer(links: Links, transfer: Transfer, runs: list[Run], first_tok
         case "load", [tokens]:
             return links.load(tokens)
         case "look_up", [last_token, start, end]:
-            return links.look_up(runs[last_token - first_token_id - end + 1], start, end)
+            return links.look_up(ids.stored_text(last_token, end - 1), start, end)
         case "store", [last_token, start, end]:
-            return links.store(runs[last_token - first_token_id - end + 1], start, end)
+            return links.store(ids.stored_text(last_token, end - 1), start, end)
         case "read", [tokens]:
             return links.read(tokens)
         case "read_end", [number]:

@@ -2,7 +2,7 @@
 
 import os
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from operator import sub
 from typing import Any
@@ -32,7 +32,6 @@ class Link:
         self.now = 0
         self.asks_to_decode = False
         self.probes: Probes | None = None  # set by the driver
-        self.on_host: Callable[[list[int], int], int] | None = None  # a prompt's tokens there, from a token on
         self._load_before: tuple[int, float] | None = None  # a result that lies past `_until`
         self._until = 0
         self._connection = connection
@@ -109,9 +108,8 @@ class Link:
         """The scheduler has already taken the result of its last step, which a router must not see early."""
         assert self.probes is not None
         load = self._load_before if self._load_before and probe.at < self.now else self.probes.load()
-        prompt = token_ids(probe.prompt)
-        cached = self.probes.cached(prompt) if prompt else 0
-        return Reading(*load, cached, self.on_host(prompt, cached) if prompt and self.on_host else 0)
+        gpu, host = self.probes.cached(token_ids(probe.prompt)) if probe.prompt else (0, 0)
+        return Reading(*load, gpu, host)
 
 
 def _decodes_on(before: list[int], rows: list[int]) -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
 from .link import Link, describe
-from .protocol import Arrival, Failure, Report, Serving
+from .protocol import SECOND, Arrival, Failure, Report, Serving
 
 _ENDLESS = 1 << 200
 _REPORTED_TOKENS = 32  # about how many of an unfinished answer a shutdown may leave uncounted
@@ -62,7 +62,7 @@ class PacedLink(Link):
 
     def wait(self, until: int) -> None:
         if (early := until - self._clock()) > 0:
-            time.sleep(early / self.serving.time_scale / 1e12)
+            time.sleep(early / self.serving.time_scale / SECOND)
         self.now = self._clock()
 
     def tokens(self, ids: list[int], totals: list[int]) -> None:

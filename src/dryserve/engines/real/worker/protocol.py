@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+SECOND = 10**12
+
 
 class Serving(Struct):
     """What the engine's own HTTP server needs besides."""
@@ -61,6 +63,11 @@ def token_ids(ranges: list[tuple[int, int]]) -> list[int]:
     for start, stop in ranges:
         ids += range(start, stop)
     return ids
+
+
+def request_name(id: int) -> str:
+    """Both engines break ties by comparing names as text, and SGLang aborts every name that starts with a given one."""
+    return f"{id:012}"
 
 
 class Cancel(Struct, array_like=True, tag="cancel"):

@@ -5,6 +5,8 @@ import os
 import random
 import tempfile
 from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from pkgutil import iter_modules
@@ -134,6 +136,14 @@ def check_pool(scheduler: Any, setup: Setup) -> None:
         )
 
 
+@contextmanager
+def refusing_flags() -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        raise UnsupportedError(f"SGLang refuses these flags: {error}") from error
+
+
 def _build_scheduler(setup: Setup) -> Any:
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.runtime_context import SpawnRanks, publish
@@ -141,12 +151,10 @@ def _build_scheduler(setup: Setup) -> Any:
 
     from . import sglang_gpu, sglang_speculation
 
-    try:
+    with refusing_flags():
         args = server_args(setup, {"skip_tokenizer_init": True} | sglang_speculation.flags(setup))
         args.resolve_once()
         args.check_server_args()
         publish(args, role="scheduler", ranks=SpawnRanks(world_rank=0, dp_rank=None, gpu_id=0))
         with sglang_gpu.untouched_memory():
             return Scheduler(args, PortArgs.init_new(args))
-    except (AssertionError, ValueError) as error:
-        raise UnsupportedError(f"SGLang refuses these flags: {error}") from error

@@ -12,9 +12,7 @@ from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.managers.schedule_batch import Modality, MultimodalDataItem, MultimodalInputs
 
 from .link import Link
-from .protocol import Call
-
-_SECOND = 10**12
+from .protocol import SECOND, Call
 
 
 def enable_adapters(scheduler: Any, slots: int) -> None:
@@ -67,7 +65,7 @@ class Grammars:
         manager.process_req_with_grammar, manager.get_ready_grammar_requests = self._take, self._ready_in_order
         manager.abort_requests = self._abort
         manager.grammar_backend = BaseGrammarBackend()
-        manager.SGLANG_GRAMMAR_POLL_INTERVAL = round(manager.SGLANG_GRAMMAR_POLL_INTERVAL * _SECOND)
+        manager.SGLANG_GRAMMAR_POLL_INTERVAL = round(manager.SGLANG_GRAMMAR_POLL_INTERVAL * SECOND)
         manager.SGLANG_GRAMMAR_MAX_POLL_ITERATIONS = inf
         grammar_manager.time = SimpleNamespace(perf_counter=lambda: link.now, sleep=self._sleep)
 

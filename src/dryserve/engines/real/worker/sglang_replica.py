@@ -14,21 +14,20 @@ from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from .link import Link
-from .protocol import Call, Cancel, Setup
+from .protocol import Call, Cancel, Setup, request_name
 from .sglang_extras import Grammars, enable_adapters, images
 from .sglang_hybrid import stuck_request
 from .sglang_tiers import Tiers
 
-STATUS_OF_ABORT: dict[int | None, str] = {
-    None: "cancelled",
-    HTTPStatus.SERVICE_UNAVAILABLE: "queue-full",
-    HTTPStatus.INTERNAL_SERVER_ERROR: "pool-too-small",
-}
+_ABORTS = {HTTPStatus.SERVICE_UNAVAILABLE: "queue-full", HTTPStatus.INTERNAL_SERVER_ERROR: "pool-too-small"}
 
 
-def _rid(id: int) -> str:
-    """SGLang breaks ties by comparing rids as text, and aborts every rid that starts with the given one."""
-    return f"{id:012d}"
+def status_of(reason: dict[str, Any]) -> str:
+    return _ABORTS.get(reason.get("status_code", 0), "cancelled") if reason["type"] == "abort" else "completed"
+
+
+def reason_of(abort: Any) -> dict[str, Any]:
+    return {"type": "abort"} | dict(abort.finished_reason or {})
 
 
 class Replica:
@@ -60,7 +59,7 @@ class Replica:
         if not messages:
             return messages
         self._rested = False
-        return [self._request(m) if isinstance(m, Call) else AbortReq(rid=_rid(m.id)) for m in messages]
+        return [self._request(m) if isinstance(m, Call) else AbortReq(rid=request_name(m.id)) for m in messages]
 
     def rest(self) -> None:
         """After a wholly idle pass. Time may jump once more of them would change nothing."""
@@ -128,7 +127,7 @@ class Replica:
 
     def send(self, output: Any, req: Any) -> None:
         if isinstance(output, AbortReq):
-            self._end(output.rid, {"type": "abort"} | (output.finished_reason or {}), req.retraction_count)
+            self._end(output.rid, reason_of(output), req.retraction_count)
             return
         rids, totals = output.rids, output.completion_tokens
         if not all(map(self._open.__contains__, rids)):
@@ -158,7 +157,7 @@ class Replica:
         sampling.normalize(None)
         if call.length < call.max_tokens:
             sampling.stop_token_ids = {call.answer + call.length - 1}
-        rid = _rid(call.id)
+        rid = request_name(call.id)
         self._open[rid] = call.id, call.answer - len(prompt)
         self._calls[rid] = call
         if call.schema:
@@ -185,5 +184,4 @@ class Replica:
     def _end(self, rid: str, reason: dict[str, Any], retractions: int) -> None:
         if self._open.pop(rid, None) is not None:
             del self._calls[rid]
-            status = STATUS_OF_ABORT[reason.get("status_code")] if reason["type"] == "abort" else "completed"
-            self._link.end(int(rid), status, retractions, *self._tier_hits.pop(rid, (0, 0)))
+            self._link.end(int(rid), status_of(reason), retractions, *self._tier_hits.pop(rid, (0, 0)))

@@ -6,7 +6,6 @@ from importlib import import_module
 from typing import Any
 
 from . import sglang_driver
-from .link import UnsupportedError
 from .local_pages import LocalPages
 from .paced_link import PacedLink
 from .protocol import Setup
@@ -31,7 +30,7 @@ def serve(setup: Setup, link: PacedLink) -> None:
 
     sglang_watch.watcher = sglang_watch.Watcher(link, setup)
     flags = link.serving.flags | _FLAGS | {"api_key": link.serving.api_key}
-    try:
+    with sglang_driver.refusing_flags():
         args = sglang_driver.server_args(setup, flags)
         tempfile.tempdir = "/proc/self/cwd"  # the scratch folder, by a path short enough for a socket
         server = import_module("sglang.srt.entrypoints.http_server")
@@ -39,8 +38,6 @@ def serve(setup: Setup, link: PacedLink) -> None:
             server.app.add_middleware(LocalPages)
         _refuse_images()
         server.launch_server(args)
-    except (AssertionError, ValueError) as error:
-        raise UnsupportedError(f"SGLang refuses these flags: {error}") from error
 
 
 def _refuse_images() -> None:

@@ -11,9 +11,8 @@ from sglang.srt.managers.cache_controller import PrefetchAck
 from sglang.srt.mem_cache.l2_transfer import TransferCompletion
 
 from .link import Link
-from .protocol import Setup
+from .protocol import SECOND, Setup
 
-_SECOND = 10**12
 _NO_HASH = "0" * 64  # storage goes by tokens, so SGLang's hashes are never compared
 _PREFETCH_KEYS = ("prefetch_threshold", "prefetch_timeout_base", "prefetch_timeout_per_ki_token")
 
@@ -108,7 +107,7 @@ class Tiers:
     def time_wait(self, operation: Any) -> None:
         wait = self._cache._storage_prefetch_wait.get(operation.handle)
         if wait is not None and not isinstance(wait.timer, _Alarm):
-            wait.timer = _Alarm(self._link, self._link.now + int(wait.timeout_s * _SECOND) + 1)
+            wait.timer = _Alarm(self._link, self._link.now + int(wait.timeout_s * SECOND) + 1)
 
     def poll(self) -> None:
         """As a pass begins, do what the threads would have done by now."""

@@ -16,7 +16,7 @@ from .protocol import Setup
 from .sglang_driver import check_pool
 from .sglang_gpu import untouched_memory
 from .sglang_hooks import GPU_REPLACED
-from .sglang_replica import STATUS_OF_ABORT
+from .sglang_replica import reason_of, status_of
 
 _UNCOUNTED = -1  # the id of a request that is no part of the traffic: a health check, or one that is refused
 
@@ -76,14 +76,12 @@ class Watcher:
 
     def send(self, output: Any, req: Any = None) -> None:
         if isinstance(output, AbortReq):
-            reason = {"type": "abort"} | (output.finished_reason or {})
-            self._end(output.rid, reason, getattr(req, "retraction_count", 0))
+            self._end(output.rid, reason_of(output), getattr(req, "retraction_count", 0))
 
     def _end(self, rid: str, reason: dict[str, Any], retractions: int) -> None:
         if rid in self._ids:
             self._last.pop(rid, None)
-            aborted = STATUS_OF_ABORT.get(reason.get("status_code"), "cancelled")
-            self._link.end(self._ids.pop(rid), aborted if reason["type"] == "abort" else "completed", retractions)
+            self._link.end(self._ids.pop(rid), status_of(reason), retractions)
 
 
 watcher = cast(Watcher, None)  # set before the server starts

@@ -1,6 +1,5 @@
 """Builds vLLM's EngineCore as `vllm serve` does, and turns its loop."""
 
-from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -14,11 +13,11 @@ from vllm.v1.request import Request
 
 from .link import Link, UnsupportedError
 from .probes import VllmProbes
-from .protocol import Call, Setup
+from .protocol import Call, Setup, request_name
 from .vllm_executor import Answer, SimulatedExecutor
 from .vllm_features import Extras, feature_arguments
 from .vllm_hybrid import hybrid_arguments
-from .vllm_offload import Copier, on_host, transfer_config
+from .vllm_offload import Copier, transfer_config
 from .vllm_platform import SimulatedPlatform
 
 
@@ -93,7 +92,6 @@ class Loop:
         self._extras = Extras(setup, self._core, link)
         self._copier = Copier(setup, self._core.scheduler.connector, link) if setup.tiers else None
         self._core.model_executor.copier = self._copier
-        link.on_host = partial(on_host, self._core) if setup.tiers else None
 
     def run(self) -> None:
         core, copier = self._core, self._copier
@@ -134,7 +132,7 @@ class Loop:
             structured_outputs=self._extras.structure(call),
         )
         request = Request(
-            _name(call.id),
+            request_name(call.id),
             call.prompt_ids(),
             sampling,
             pooling_params=None,
@@ -150,7 +148,7 @@ class Loop:
         self._core.add_request(request)
 
     def _cancel(self, id: int) -> None:
-        name = _name(id)
+        name = request_name(id)
         if name in self._answers:
             self._core.abort_requests([name])
             self._end(name, "cancelled")
@@ -167,8 +165,3 @@ class Loop:
     def _end(self, name: str, status: str) -> None:
         answer = self._answers.pop(name)
         self._link.end(answer.id, status, answer.request.num_preemptions, answer.host_tokens)
-
-
-def _name(id: int) -> str:
-    """Priority scheduling breaks its last ties by comparing these as text."""
-    return f"{id:012}"

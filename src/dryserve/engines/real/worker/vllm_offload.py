@@ -3,15 +3,11 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import takewhile
 from typing import Any
 
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
-from vllm.sampling_params import SamplingParams
-from vllm.v1.kv_offload.base import LookupResult, make_offload_key
 from vllm.v1.outputs import KVConnectorOutput
-from vllm.v1.request import Request
 
 from .link import Link, UnsupportedError
 from .protocol import Setup
@@ -23,14 +19,6 @@ def transfer_config(setup: Setup) -> Any:
     block = -(-layer * setup.stages * setup.stages // 4096) * 4096  # each worker is taken to hold every layer
     options = {"cpu_bytes_to_use": block * setup.tiers["blocks"]}
     return KVTransferConfig(kv_connector="OffloadingConnector", kv_role="kv_both", kv_connector_extra_config=options)
-
-
-def on_host(core: Any, prompt: list[int], start: int) -> int:
-    """For routers. A lookup leaves the tier as it is."""
-    request = Request("probe", prompt, SamplingParams(), pooling_params=None, block_hasher=core.request_block_hasher)
-    manager, size = core.scheduler.connector.scheduler.manager, core.scheduler.block_size
-    found = (manager.lookup(make_offload_key(name, 0), None) for name in request.block_hashes[start // size :])
-    return int(size * len(list(takewhile(lambda result: result is not LookupResult.MISS, found))))
 
 
 class _Lane:
