@@ -17,7 +17,7 @@ from dryserve.fleet import Fleet, Start
 from dryserve.metrics.results import Results
 from dryserve.metrics.rows import request_rows
 from dryserve.metrics.summary import Targets, summarise
-from dryserve.metrics.verdict import queue_grows, refusals, worst_hour
+from dryserve.metrics.verdict import verdict
 from dryserve.replicas import PREFILL, Runners, fast_schedulers, real_schedulers, start_replica
 from dryserve.runtime import hot_section
 from dryserve.scenario.load import load_scenario
@@ -150,15 +150,20 @@ def conclude(scenario: Scenario, deployment: Deployment, fleet: Fleet, results: 
     summary["time_split_ms"] = split and split.means_ms(summary["completed"])
     summary["diagnosis"] = diagnose(summary, results, split)
     summary["error_bars"] = error_bars(deployment, summary, deployment.evidence) if physical else None
-    summary["notes"] += dict.fromkeys(note for workload in traffic.workloads for note in workload.notes)
+    summary["notes"] += _notes_on_traffic(scenario, results, traffic, physical)
+    return Result(summary, results)
+
+
+def _notes_on_traffic(scenario: Scenario, results: Results, traffic: Traffic, physical: bool) -> list[str]:
+    notes = list(dict.fromkeys(note for workload in traffic.workloads for note in workload.notes))
     if any(workload.has_routes for workload in traffic.workloads):
         if not physical:
-            summary["notes"].append("With step_time or another predictor, the recorded experts change nothing.")
+            notes.append("With step_time or another predictor, the recorded experts change nothing.")
         elif scenario.experts:
-            summary["notes"].append("The recorded experts take the place of experts.skew.")
+            notes.append("The recorded experts take the place of experts.skew.")
     if results.cut_short:
-        summary["notes"].append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")
-    return Result(summary, results)
+        notes.append(f"The context length or the KV pool cut {results.cut_short:,} answers short.")
+    return notes
 
 
 def _class_targets(traffic: Traffic, slo: Slo | None) -> list[Targets | None]:
@@ -168,7 +173,7 @@ def _class_targets(traffic: Traffic, slo: Slo | None) -> list[Targets | None]:
 def _figures(results: Results, traffic: Traffic, targets: list[Targets | None]) -> dict[str, Any]:
     knows_prefixes = any(workload.knows_prefixes for workload in traffic.workloads)
     summary = summarise(results, targets, knows_prefixes)
-    summary |= _verdict(results, targets, any(not workload.concurrency for workload in traffic.workloads))
+    summary |= verdict(results, targets, any(not workload.concurrency for workload in traffic.workloads))
     summary["retries"] = results.retries
     summary |= sorted(results.counts.items())
     steps = int(results.speculated_steps)
@@ -177,18 +182,6 @@ def _figures(results: Results, traffic: Traffic, targets: list[Targets | None]) 
         one.name: summarise(results, targets, knows_prefixes, group) for group, one in enumerate(traffic.classes)
     }
     return summary
-
-
-def _verdict(results: Results, targets: list[Targets | None], open_loop: bool) -> dict[str, Any]:
-    hours = [(worst_hour(results, one, group), one.attainment) for group, one in enumerate(targets) if one is not None]
-    judged = [(worst, wanted) for worst, wanted in hours if worst is not None]
-    grows = open_loop and queue_grows(results)
-    attained = all(worst >= wanted for worst, wanted in judged)
-    return {
-        "worst_hour_attainment": min((worst for worst, _ in judged), default=None),
-        "queue_grows": grows,
-        "meets_slo": attained and not grows and not refusals(results) if judged else None,
-    }
 
 
 def _targets(slo: Slo | None) -> Targets | None:

@@ -35,6 +35,7 @@ class Clock:
     def __init__(self) -> None:
         self.now = 0
         self._heap: list[Actor] = []
+        self._vacant = False  # whether the top is that of the actor being woken, which most often takes it again
         self._count: i64 = 0
         self._until = NEVER
 
@@ -44,32 +45,40 @@ class Clock:
         if due >= NEVER:
             self._remove(actor)
             return
-        self._count += 1
-        actor.due, actor.turn = due, actor.rank | self._count
-        if actor.place < 0:
+        if actor.place >= 0:
+            self._fill()
+        elif self._vacant:
+            self._vacant, actor.place = False, 0
+        else:
             actor.place = len(self._heap)
             self._heap.append(actor)
+        self._count += 1
+        actor.due, actor.turn = due, actor.rank | self._count
         self._settle(actor, actor.place)
 
     def skip_to(self, time: int) -> bool:
         """Move on to `time` if nothing else is due by then, which spares an actor its turn through the heap."""
+        self._fill()
         if self._heap and self._heap[0].due <= time:
             return False
         self.now = time
         return True
 
     def next_due(self) -> int:
+        self._fill()
         return self._heap[0].due if self._heap else NEVER
 
     def run(self, until: int = NEVER) -> None:
         """Afterwards the time is that of the last event, or `until` if that is given."""
         heap, endless = self._heap, until >= NEVER
         self._until = until
+        self._fill()
         while heap and (endless or heap[0].due <= until):
             actor = heap[0]
             self.now = max(self.now, actor.due)
-            self._remove(actor)
+            actor.due, actor.place, self._vacant = NEVER, -1, True
             actor.wake(self.now)
+            self._fill()
         if not endless:
             self.now = until
 
@@ -78,12 +87,21 @@ class Clock:
         return min(self.next_due(), self._until)
 
     def _remove(self, actor: Actor) -> None:
+        self._fill()
         place = actor.place
+        actor.due, actor.place = NEVER, -1
         if place >= 0:
-            actor.due, actor.place = NEVER, -1
-            last = self._heap.pop()
-            if last is not actor:
-                self._settle(last, place)
+            self._close(place)
+
+    def _fill(self) -> None:
+        if self._vacant:
+            self._vacant = False
+            self._close(0)
+
+    def _close(self, place: i64) -> None:
+        last = self._heap.pop()
+        if place < len(self._heap):
+            self._settle(last, place)
 
     def _settle(self, actor: Actor, place: i64) -> None:
         """Put it in the heap, up or down from a place that is free."""

@@ -11,6 +11,7 @@ STATISTICS: Final = ("mean", "median", "std", "p90", "p95", "p99")
 _FIELDS: Final = 4  # first, slope, terms, copies
 _EXACT_SEQUENCES: Final = 1 << 21
 _BUCKET_BITS: Final = 14
+_LOOK_BACK: Final = 6  # for an equal value, as the gaps of one step differ only by the drafts accepted
 _STRIDE: Final = 61  # between the sequences of a sample; a prime, so as to fall in with no pattern
 _SMALLEST_SAMPLE: Final = 256
 _BEYOND: Final = 1 << 62
@@ -28,10 +29,12 @@ class Distribution:
     def add(self, first: i64, slope: i64 = 0, terms: i64 = 1, copies: i64 = 1) -> None:
         """Add `copies` of each of first, first + slope, ..., which has `terms` terms."""
         self.count += terms * copies
-        last = len(self._sequences) - _FIELDS
-        if terms == 1 and last >= 0 and self._sequences[last] == first and self._sequences[last + 2] == 1:
-            self._sequences[last + 3] += copies
-            return
+        if terms == 1:
+            sequences, end = self._sequences, len(self._sequences)
+            for at in range(end - _FIELDS, max(end - _LOOK_BACK * _FIELDS, 0) - 1, -_FIELDS):
+                if sequences[at] == first and sequences[at + 2] == 1:
+                    sequences[at + 3] += copies
+                    return
         self._sequences = _append(self._sequences, first, slope, terms, copies)
         if len(self._sequences) > self._room:
             self._buckets = self._buckets or _Buckets()

@@ -27,6 +27,23 @@ _PARTS: Final = 5
 _GROWTH: Final = 0.01  # of the wait, for each second that passes
 
 
+def verdict(results: Results, targets: list[Targets | None], open_loop: bool) -> dict[str, float | bool | None]:
+    """Each class has its own targets, or none."""
+    worst_hours: list[float] = []
+    attained = True
+    for group, wanted in enumerate(targets):
+        worst = None if wanted is None else worst_hour(results, wanted, group)
+        if wanted is not None and worst is not None:
+            worst_hours.append(worst)
+            attained = attained and worst >= wanted.attainment
+    grows = open_loop and queue_grows(results)
+    return {
+        "worst_hour_attainment": min(worst_hours, default=None),
+        "queue_grows": grows,
+        "meets_slo": attained and not grows and not refusals(results) if worst_hours else None,
+    }
+
+
 def refusals(results: Results) -> int:
     """Requests that the deployment turned away, as against those whose clients left."""
     count = 0
