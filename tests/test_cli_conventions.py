@@ -171,3 +171,10 @@ def test_help_before_a_command_gives_its_options(capsys):
     with pytest.raises(SystemExit):
         main(["help", "run"])
     assert "--perfetto" in capsys.readouterr().out
+
+
+def test_a_run_of_vllm_imports_neither_sglangs_rules_nor_archivers():
+    code = "import sys; from dryserve.cli.main import main; main(['run', 's.yaml']); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert "dryserve.deployment.vllm" in loaded
+    assert not set(loaded) & {"dryserve.deployment.sglang", "shutil"}
