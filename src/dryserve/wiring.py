@@ -1,7 +1,8 @@
 """Connects a fleet's replicas and KV transfers to one flow or packet fabric."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,18 @@ from dryserve.network.keys.scale_up import resolve
 from dryserve.network.shared.fabric import SharedFabric
 from dryserve.network.shared.goal import GoalTrace
 from dryserve.network.shared.sites import Near, by_node
+from dryserve.network.shared.usage import LINKS_SHOWN, busiest_links
 from dryserve.network.topologies.clos import Topology
 from dryserve.scenario.schema import Scenario
 from dryserve.units import SECOND, US
 
-_LINKS_SHOWN = 10
+
+class _Group(NamedTuple):
+    """Where the ranks of a replica, or of one of its data-parallel ranks, are: stage by stage."""
+
+    hosts: list[list[int]]
+    nodes: list[list[int]]
+    gpus: list[list[int]]
 
 
 class Wiring:
@@ -60,7 +68,7 @@ class Wiring:
         self._kv_bytes = kv_bytes(decode)
         self._handshake = handshake(scenario)
         self._buses = {prefills: BusSharing(side) for prefills, side in self._sides.items() if keys.pcie}
-        self._groups: dict[tuple[bool, int, int | None], tuple[list[list[int]], list[list[int]]]] = {}
+        self._group = cache(self._locate)
         self._runners: dict[tuple[bool, int, int | None], Runner] = {}
         if goal is not None:
             goal.hosts = topology.hosts
@@ -71,13 +79,13 @@ class Wiring:
 
     def runner(self, prefills: bool, replica: int, rank: int | None) -> Runner | None:
         """For one data-parallel rank's steps, or with None for all together. None if no simulated link is used."""
-        hosts, nodes = self._group(prefills, replica, rank)
+        hosts, nodes, gpus = self._group(prefills, replica, rank)
         homes, wiring = [node for stage in nodes for node in stage], self._wirings.get(prefills)
         if len(homes if wiring else set(homes)) == 1:
             return None
         fabric = self._fabric
         if (prefills, replica, rank) not in self._runners:  # a replica that comes back has the same GPUs
-            site = fabric.add_pipeline(hosts, nodes, self._gpus(prefills, replica, rank) if wiring else None, wiring)
+            site = fabric.add_pipeline(hosts, nodes, gpus if wiring else None, wiring)
 
             def run(uses: list[Use], duration: int, ready_at: int, land: Callable[[int, int], None]) -> None:
                 if self._buses:
@@ -90,7 +98,8 @@ class Wiring:
 
     def send(self, source: Place, target: Place, tokens: int, now: int) -> int:
         """Each rank's share of the heads moves to the ranks that hold those heads, from every stage."""
-        (senders, from_nodes), ((receivers,), (to_nodes,)) = self._group(True, *source), self._group(False, *target)
+        senders, from_nodes, from_gpus = self._group(True, *source)
+        (receivers,), (to_nodes,), (to_gpus,) = self._group(False, *target)
         parts = max(len(senders[0]), len(receivers))
         size = self._kv_bytes(tokens) / parts / len(senders)
         sources, targets, inside = [], [], []
@@ -101,8 +110,7 @@ class Wiring:
                     sources.append(hosts[sender])
                     targets.append(receivers[receiver])
                 elif self._wirings:
-                    pair = self._gpus(True, *source)[stage][sender], self._gpus(False, *target)[0][receiver]
-                    inside.append((nodes[sender], *pair))
+                    inside.append((nodes[sender], from_gpus[stage][sender], to_gpus[receiver]))
         start = end = now + self._handshake
         if local := parts * len(senders) - len(sources):
             gpus = min(local, len(receivers), len(senders) * len(senders[0]))
@@ -113,28 +121,14 @@ class Wiring:
             end = max(end, self._buses[False].transfer(target, True, into, start))
         near: tuple[Near, ...] = ()
         if inside and size:
-            homes, from_gpus, to_gpus = np.array(inside).T
-            near = by_node(homes, from_gpus, to_gpus, np.full(len(inside), size))
+            homes, first, last = np.array(inside).T
+            near = by_node(homes, first, last, np.full(len(inside), size))
         return self._fabric.start_transfer(sources, targets, [size] * len(sources), start, end, near)
 
     def summary(self, seconds: float) -> dict[str, Any]:
         """`seconds` is the length of the run."""
         fabric, keys = self._fabric, self._keys
         ledger, topology, counters = fabric.ledger, fabric.topology, fabric.wire.network.counters()
-        carried = ledger.link_bytes(topology, fabric.wire.background_flows(round(seconds * SECOND)))
-        use = {
-            link: size / topology.rates[link] / SECOND / seconds
-            for link, size in enumerate(carried)
-            if size and seconds
-        }
-        busiest = sorted(use, key=lambda link: -round(use[link], 9))[:_LINKS_SHOWN]
-        links: list[dict[str, Any]] = [
-            {"name": topology.link_name(link), "gb": round(carried[link] / 1e9, 6), "utilisation": round(use[link], 6)}
-            for link in busiest
-        ]
-        if self._domains and seconds:
-            links += self._domains.busiest(ledger.near_bytes(), seconds, _LINKS_SHOWN)
-            links = sorted(links, key=lambda link: -link["utilisation"])[:_LINKS_SHOWN]
         return {
             "model": keys.chosen_model,
             "topology": keys.chosen_topology,
@@ -149,26 +143,24 @@ class Wiring:
             "extra_seconds": (ledger.exposed - ledger.closed_form) / SECOND,
             "step_seconds": ledger.stepping / SECOND,
             "scale_up": getattr(self._sides[False].node, "preset", None),
-            "links": links,
+            "links": self._busiest_links(seconds) if seconds else [],
         }
+
+    def _busiest_links(self, seconds: float) -> list[dict[str, Any]]:
+        fabric = self._fabric
+        carried = fabric.ledger.link_bytes(fabric.topology, fabric.wire.background_flows(round(seconds * SECOND)))
+        links = busiest_links(fabric.topology, carried, seconds)
+        if self._domains:
+            links += self._domains.busiest(fabric.ledger.near_bytes(), seconds)
+        return sorted(links, key=lambda link: -link["utilisation"])[:LINKS_SHOWN]
 
     def _wiring_of(self, node: int) -> NodeWiring:
         return self._wirings[node not in self._placement.decode_nodes]
 
-    def _gpus(self, prefills: bool, replica: int, rank: int | None) -> list[list[int]]:
-        stages = self._placement.gpus(prefills, replica)
+    def _locate(self, prefills: bool, replica: int, rank: int | None) -> _Group:
+        if rank is None:
+            placement = self._placement
+            return _Group(*(of(prefills, replica) for of in (placement.nics, placement.nodes, placement.gpus)))
         width = self._sides[prefills].replica.layout.attention_tp
-        return stages if rank is None else [stage[rank * width : (rank + 1) * width] for stage in stages]
-
-    def _group(self, prefills: bool, replica: int, rank: int | None) -> tuple[list[list[int]], list[list[int]]]:
-        """The hosts and the nodes of its GPUs, stage by stage."""
-        key = prefills, replica, rank
-        if key not in self._groups:
-            if rank is None:
-                self._groups[key] = self._placement.nics(prefills, replica), self._placement.nodes(prefills, replica)
-            else:
-                width = self._sides[prefills].replica.layout.attention_tp
-                own = slice(rank * width, (rank + 1) * width)
-                hosts, nodes = self._group(prefills, replica, None)
-                self._groups[key] = [stage[own] for stage in hosts], [stage[own] for stage in nodes]
-        return self._groups[key]
+        own = slice(rank * width, (rank + 1) * width)
+        return _Group(*([stage[own] for stage in stages] for stages in self._group(prefills, replica, None)))

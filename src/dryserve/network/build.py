@@ -4,7 +4,7 @@ from heapq import heappop, heappush
 from math import ceil
 
 from dryserve.network.base import Network
-from dryserve.network.keys.fabric import Fabric
+from dryserve.network.keys.fabric import Fabric, ServingFabric
 from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER
 
@@ -34,11 +34,16 @@ class _Alone(Network):
 
 
 def build_network(fabric: Fabric, topology: Topology) -> Network:
-    if fabric.nic or fabric.pcie:
-        from dryserve.network.devices.hosts import with_devices
+    if fabric.pcie:
+        from dryserve.network.devices.box import behind_buses
 
-        return with_devices(fabric, topology, _build_model)
-    return _build_model(fabric, topology)
+        topology = behind_buses(fabric, topology)
+    network = _build_model(fabric, topology)
+    if fabric.nic:
+        from dryserve.network.devices.nic import NicNetwork
+
+        return NicNetwork(network, fabric, topology)
+    return network
 
 
 def _build_model(fabric: Fabric, topology: Topology) -> Network:
@@ -50,4 +55,10 @@ def _build_model(fabric: Fabric, topology: Topology) -> Network:
         return FlowNetwork(topology)
     from dryserve.network.packet.model import PacketNetwork
 
-    return PacketNetwork(fabric, topology)
+    network = PacketNetwork(fabric, topology)
+    # Paced queue pairs and adaptive routes remember earlier transfers, and only serving repeats its own.
+    if fabric.chosen_transport in ("ideal", "pfc") and not fabric.adapts and isinstance(fabric, ServingFabric):
+        from dryserve.network.repeats import Repeats
+
+        return Repeats(network)
+    return network

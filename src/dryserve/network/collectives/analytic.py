@@ -9,8 +9,6 @@ from dryserve.network.collectives.algorithms import NIC_EFFICIENCY, Algorithm, A
 from dryserve.network.collectives.exchange import Exchange, Inside, Phase
 from dryserve.network.collectives.rails import Rails
 
-__all__ = ["NIC_EFFICIENCY", "Collective", "Collectives", "nic_rate"]
-
 _ALONE = [Algorithm("none", "", 0, 0)]
 
 

@@ -1,5 +1,6 @@
 """The one way to build a device. A GPU and a NIC are both a box with ports, whose rates follow from its parts."""
 
+from copy import copy
 from typing import Literal, NamedTuple
 
 from msgspec import structs
@@ -9,10 +10,11 @@ from dryserve.network.devices.pcie import PcieLink
 from dryserve.network.keys.devices import COPY_EFFICIENCY, Nic, Pcie
 from dryserve.network.keys.fabric import Fabric
 from dryserve.network.keys.gpu import GpuParts
+from dryserve.network.topologies.clos import Topology
 from dryserve.units import SECOND
 
 # A Grace CPU is reached over NVLink-C2C, not PCIe: 450 GB/s each way, with a 16-byte header to 256 of payload.
-_GRACE_GPUS, _C2C_RATE = ("gh200", "gb200"), 450e9 * 256 / 272
+_GRACE_GPUS, _C2C_RATE = ("gh200", "gb200", "gb300"), 450e9 * 256 / 272
 
 
 class Port(NamedTuple):
@@ -54,6 +56,14 @@ def build_box(kind: Literal["nic", "gpu"], fabric: Fabric, gpu: Gpu | None = Non
         wire = build_box("nic", structs.replace(fabric, link_gbps=node.nic_gbps), gpu).ports["wire"]
         ports["wire"] = Port(wire.out * node.nics / node.gpus, wire.into * node.nics / node.gpus)
     return Box(ports, pcie, gpu=fabric.gpu)
+
+
+def behind_buses(fabric: Fabric, topology: Topology) -> Topology:
+    """A host's links go no faster than its bus, so the flow or packet model itself shares the bus among the flows."""
+    limited, hosts, bus = copy(topology), topology.hosts, build_box("nic", fabric).ports["host"]
+    limits = [bus.into / SECOND] * hosts + [bus.out / SECOND] * hosts
+    limited.rates = [*map(min, topology.rates, limits), *topology.rates[2 * hosts :]]
+    return limited
 
 
 def pcie_keys(keys: Pcie, gpu: Gpu | None) -> Pcie:

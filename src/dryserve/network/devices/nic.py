@@ -10,11 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dryserve.network.base import Network
-from dryserve.network.devices.box import Box
+from dryserve.network.devices.box import build_box
 from dryserve.network.devices.contexts import ContextCache
 from dryserve.network.devices.pcie import PcieLink
 from dryserve.network.devices.queues import Queues, last_completion
 from dryserve.network.keys.devices import Nic, Pcie
+from dryserve.network.keys.fabric import Fabric, ServingFabric
+from dryserve.network.layer import Flows, Layer, pack
+from dryserve.network.repeats import Memo
 from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER, NS
 
@@ -60,60 +63,71 @@ def nic_times(nic: Nic, pcie: PcieLink | None = None) -> Times:
     return Times._make([*times, pcie.read_time(_CONTEXT_BYTES)])
 
 
-class NicNetwork(Network):
+class _Load(NamedTuple):
+    """What a transfer asks of the NICs that send it, in picoseconds from its start."""
+
+    hosts: NDArray[Any]
+    work: NDArray[Any]  # until each has rung and fetched it all
+    longest: float  # until the slowest has sent it
+
+
+class NicNetwork(Layer):
     """A transfer ends once the wire has carried it, and no sooner than its NICs could send it over idle links.
 
-    With `priced`, whoever starts a transfer has already allowed for a typical NIC's fixed times.
+    In serving, whoever starts a transfer has already allowed for a typical NIC's fixed times.
     """
 
-    def __init__(self, network: Network, topology: Topology, box: Box, priced: bool) -> None:
+    def __init__(self, network: Network, fabric: Fabric, topology: Topology) -> None:
+        super().__init__(network)
+        box = build_box("nic", fabric)
         assert box.nic is not None
-        self._network, self._topology, self._nic = network, topology, box.nic
+        self._topology, self._nic = topology, box.nic
         self._times = nic_times(box.nic, box.pcie)
-        self._allowed = nic_times(Nic(submit="proxy")).fixed if priced else 0
+        self._allowed = nic_times(Nic(submit="proxy")).fixed if isinstance(fabric, ServingFabric) else 0
         self._rates = np.array(topology.rates[: topology.hosts])
         self._free_at = np.zeros(topology.hosts)  # of each NIC's slowest stage before the wire
         room = box.nic.context_cache or 0
         self._cached = 0 < room < topology.hosts * box.nic.queue_pairs
         self._caches: defaultdict[int, ContextCache] = defaultdict(lambda: ContextCache(room))
+        self._added = round(max(self._times.fixed - self._allowed, 0))
+        self._on_idle: Memo[_Load] = Memo()
         self._earliest: dict[int, int] = {}
         self._ending: list[tuple[int, int]] = []
 
-    def start(self, source: int, target: int, size: float, now: int) -> int:
-        return self.start_many([source], [target], [size], now)
-
     def start_many(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[float], now: int) -> int:
         number = self._network.start_many(sources, targets, sizes, now)
-        alone = self._send(np.asarray(sources), np.asarray(targets), np.asarray(sizes, float), now) if len(sizes) else 0
+        alone = self._send((sources, targets, sizes), now) if len(sizes) else 0
         self._earliest[number] = now + ceil(alone - self._allowed - 1e-3)  # not up for the rounding of floats
         return number
 
     def next_event(self) -> int:
         return min(self._network.next_event(), self._ending[0][0] if self._ending else NEVER)
 
-    def advance(self, until: int) -> list[int]:
-        return self.run_until(until)[1]
-
     def run_until(self, limit: int) -> tuple[int, list[int]]:
-        ending, added = self._ending, round(max(self._times.fixed - self._allowed, 0))
+        ending = self._ending
         while True:
             now, carried = self._network.run_until(min(limit, ending[0][0]) if ending else limit)
             for number in carried:
-                heappush(ending, (max(now + added, self._earliest.pop(number)), number))
+                heappush(ending, (max(now + self._added, self._earliest.pop(number)), number))
             ended = []
             while ending and ending[0][0] <= now:
                 ended.append(heappop(ending)[1])
             if ended or now >= limit:
                 return now, ended
 
-    def counters(self) -> dict[str, int]:
-        return self._network.counters()
+    def _send(self, flows: Flows, now: int) -> float:
+        packed = pack(*flows)
+        load = self._on_idle.get(packed)
+        if load is None or max(self._free_at[load.hosts].tolist()) > now:
+            sources, targets, sizes = flows
+            load = self._load(np.asarray(sources), np.asarray(targets), np.asarray(sizes, float), now)
+            if not self._cached and self._free_at[load.hosts].max() <= now:
+                self._on_idle.keep(packed, load)
+        self._free_at[load.hosts] = now + load.work
+        return load.longest
 
-    def carried(self) -> list[float]:
-        return self._network.carried()
-
-    def _send(self, sources: NDArray[Any], targets: NDArray[Any], sizes: NDArray[Any], now: int) -> float:
-        """How long the slowest NIC takes. It has the most work, bytes, or requests for a queue pair."""
+    def _load(self, sources: NDArray[Any], targets: NDArray[Any], sizes: NDArray[Any], now: int) -> _Load:
+        """The slowest NIC has the most work, bytes, or requests for a queue pair."""
         nic, times = self._nic, self._times
         hosts, first, owner = np.unique(sources, return_index=True, return_inverse=True)
         each = np.maximum(np.ceil(sizes / nic.message_bytes), 1)
@@ -128,7 +142,6 @@ class NicNetwork(Network):
         doorbell = times.doorbell / threads
         waits = np.maximum(self._free_at[hosts] - now, 0)
         work = waits + requests * np.maximum(fetch, doorbell / batch * (nic.submit != "gpu"))
-        self._free_at[hosts] = now + work
         sending = load / self._rates[hosts]
         longest = 0.0
         for at in {int(values.argmax()) for values in (work, requests / pairs, sending)}:
@@ -147,7 +160,7 @@ class NicNetwork(Network):
             before = waits[at] + times.proxy + times.doorbell - doorbell[at]
             # The receiver does not wait for the last acknowledgement.
             longest = max(longest, float(before) + last_completion(queues, int(requests[at])) - delay)
-        return longest
+        return _Load(hosts, work, longest)
 
     def _misses(
         self,

@@ -10,6 +10,9 @@ EXACT_FLOWS = 128
 _BATCH = 0.04
 # but after the first of them for no more than this share of the duration of any transfer.
 _PATIENCE = 0.008
+_TOLERANCE = 0.008  # in a crowd, a link is shared again once it is over or under full by this share
+# All links are, once this share of the flows has started or ended: sooner where that also lets routes adapt.
+_RENEWAL, _REROUTING = 0.25, 0.08
 _DRAWS = 12  # routes that a piece of a flow may choose among on a dragonfly, besides its home
 _DETOUR_PENALTY = 1.1  # small, since a flow goes at the pace of its most loaded link
 
@@ -19,6 +22,7 @@ class FlowNetwork(KernelNetwork):
         kind = DRAGONFLY_STATE if topology.grouped else STATE
         state = kind(near_delay=topology.near_delay, far_delay=topology.far_delay, share_at=HORIZON)
         state.exact_flows, state.batch, state.patience = exact_flows, _BATCH, _PATIENCE
+        state.tolerance, state.renewal = _TOLERANCE, _REROUTING if topology.grouped and topology.sprays else _RENEWAL
         super().__init__("flow", state, topology)
         self._stand_ins = _stand_ins(topology)
         rates = list(topology.rates)
@@ -48,7 +52,7 @@ class FlowNetwork(KernelNetwork):
         for index in range(state.flows.used):
             flow = self._rows["flows"][index]
             if flow.transfer:
-                sent = min(flow.size - flow.left + flow.rate * (state.now - state.shared_at), flow.size)
+                sent = min(flow.size - flow.left + flow.rate * (state.now - flow.since), flow.size)
                 for hop in range(flow.hops):
                     entry = self._rows["hops"][getattr(flow, "hops_at", index * state.width) + hop]
                     carried[entry.value] += sent * (getattr(entry, "weight", flow.weight) if hop > 1 else 1)

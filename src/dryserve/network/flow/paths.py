@@ -50,9 +50,16 @@ def _keep_routes(state: Any) -> None:
     pass
 
 
+@compiled
+def _keep_route(state: Any, index: int) -> None:
+    pass
+
+
 hop_of = by_topology(_row_hop, splitting.own_hop)
 route = by_topology(_cross_spines, splitting.join_hosts)
 weight_of = by_topology(_even_weight, splitting.weight_of)
 delay_of = by_topology(_clos_delay, _own_delay)
+route_alone = by_topology(_keep_route, splitting.route_alone)
+leave_route = by_topology(_keep_route, splitting.leave_route)
 leave_routes = by_topology(_keep_routes, splitting.leave_routes)
 take_routes = by_topology(_keep_routes, splitting.take_routes)

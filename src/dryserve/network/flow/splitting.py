@@ -69,6 +69,39 @@ def _deal(state: Any, index: int) -> None:
 
 
 @compiled
+def _cut(state: Any, index: int, source: int, target: int) -> None:
+    """Into pieces, with rows for them after those of its hosts' links."""
+    flow = at(state.flows, index)
+    flow.first, flow.last = at(state.leaf_of, source).value, at(state.leaf_of, target).value
+    flow.pieces, flow.delay = 0, state.near_delay
+    if flow.first != flow.last:
+        up, down = at(state.links, source), at(state.links, state.hosts + target)
+        flow.home = home_route(state, source, target)
+        flow.pieces = 1 + int((PIECES - 1) / min(up.queued, down.queued)) if state.sprays else 1
+        flow.piece = min(up.rate / up.queued, down.rate / down.queued) / flow.pieces
+        state.hops.used += MAX_HOPS * flow.pieces
+
+
+@compiled
+def route_alone(state: Any, index: int) -> None:
+    """For the flow that has just joined its hosts, while the others keep their routes."""
+    source, down = own_hop(state, index, 0).value, own_hop(state, index, 1).value
+    at(state.links, source).queued += 1
+    at(state.links, down).queued += 1
+    _cut(state, index, source, down - state.hosts)
+    for _ in range(at(state.flows, index).pieces):
+        _deal(state, index)
+
+
+@compiled
+def leave_route(state: Any, index: int) -> None:
+    flow = at(state.flows, index)
+    for hop in range(flow.hops):
+        offered = flow.piece * flow.pieces * own_hop(state, index, hop).weight if hop > 1 else 1.0
+        at(state.links, own_hop(state, index, hop).value).queued -= offered
+
+
+@compiled
 def take_routes(state: Any) -> None:
     state.dice = _FIRST_DICE + state.seed % _FIRST_DICE
     for index in range(state.flows.used):
@@ -79,15 +112,8 @@ def take_routes(state: Any) -> None:
         flow = at(state.flows, index)
         source, target = flow.first, flow.last
         join_hosts(state, index, source, target)
-        flow.first, flow.last = at(state.leaf_of, source).value, at(state.leaf_of, target).value
-        flow.pieces, flow.delay = 0, state.near_delay
-        if flow.first != flow.last:
-            up, down = at(state.links, source), at(state.links, state.hosts + target)
-            flow.home = home_route(state, source, target)
-            flow.pieces = 1 + int((PIECES - 1) / min(up.queued, down.queued)) if state.sprays else 1
-            flow.piece = min(up.rate / up.queued, down.rate / down.queued) / flow.pieces
-            state.hops.used += MAX_HOPS * flow.pieces
-            rounds = max(rounds, flow.pieces)
+        _cut(state, index, source, target)
+        rounds = max(rounds, flow.pieces)
     for dealt in range(rounds):
         for index in range(state.flows.used):
             if dealt < at(state.flows, index).pieces:

@@ -10,6 +10,7 @@ from dryserve.errors import InputError
 from dryserve.network.base import Network
 from dryserve.network.kernels.native import load_kernel
 from dryserve.network.kernels.records import HORIZON, MAX_HOPS, NO_PATH, NO_ROOM
+from dryserve.network.layer import pack
 from dryserve.network.topologies.clos import Topology
 from dryserve.units import NEVER
 
@@ -40,7 +41,7 @@ class KernelNetwork(Network):
     def start_many(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[float], now: int) -> int:
         if not len(sources) == len(targets) == len(sizes):
             raise ValueError("each flow needs a source, a target and a size")
-        return self._start(_packed(sources, "q"), _packed(targets, "q"), _packed(sizes, "d"), now)
+        return self._start(*pack(sources, targets, sizes), now)
 
     def next_event(self) -> int:
         return NEVER if self._next >= HORIZON else self._next
@@ -97,8 +98,3 @@ class KernelNetwork(Network):
         for field, values in columns.items():
             for row, value in zip(self._rows[name], values, strict=True):
                 setattr(row, field, value)
-
-
-def _packed(values: Any, code: str) -> bytes:
-    packed: bytes = (values.astype(code, copy=False) if hasattr(values, "astype") else array(code, values)).tobytes()
-    return packed

@@ -3,7 +3,6 @@
 Numba's own cache would do, but importing Numba and reading it costs more than most simulations.
 """
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +15,9 @@ from typing import Any
 import llvmlite  # type: ignore[import-untyped]
 import llvmlite.binding as llvm  # type: ignore[import-untyped]
 from platformdirs import user_cache_path
+
+from dryserve.errors import InputError
+from dryserve.files import write_files
 
 _DIGEST_BYTES = 32
 
@@ -61,8 +63,8 @@ def read_cached(path: Path) -> bytes | None:
 def _write(path: Path, code: bytes) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(sha256(code).digest() + code)
-        partial.replace(path)
-    except OSError as error:
-        print(f"It cannot be kept in {path.parent} ({error.strerror}). Set XDG_CACHE_HOME.", file=sys.stderr)
+        write_files({str(path): [sha256(code).digest(), code]})
+    except (OSError, InputError):
+        print(
+            f"It cannot be kept in {path.parent}. Set XDG_CACHE_HOME to a folder that can be written.", file=sys.stderr
+        )

@@ -31,7 +31,6 @@ def _table(row: Any) -> Any:
 
 INDEX = record("value")
 NUMBER = record(large="value")
-REAL = record(real="value")
 TIMER = record(large="time code")
 # `flows` counts those that have not ended. The packet model uses nothing after `number`.
 TRANSFER = record("next flows", "number start least sent end")

@@ -133,7 +133,7 @@ class DeepEp:
         most: list[int] = np.max(counts, axis=(0, 2)).tolist()
         return most
 
-    def _pairs(self, sources: Indices, targets: Indices, draw: int) -> Flows:
+    def _pairs(self, sources: Indices, targets: Indices) -> Flows:
         pairs, messages = np.unique(sources * self.ranks + targets, return_counts=True)
         return pairs // self.ranks, pairs % self.ranks, messages
 
@@ -162,12 +162,12 @@ class DeepEp:
     def _recorded_far(self, messages: Callable[[], tuple[Messages, Messages]], at: int, draw: int) -> Flows:
         layer, sources, targets = messages()[1]
         own = slice(*np.searchsorted(layer, np.array([at, at + 1], layer.dtype)))
-        return self._pairs(sources[own], targets[own], draw)
+        return self._pairs(sources[own], targets[own])
 
     def _recorded_near(self, messages: Callable[[], tuple[Messages, Messages]], at: int) -> list[Flow]:
         layer, sources, targets = messages()[0]
         own = (layer == at) & (sources != targets)
-        return list(zip(*(column.tolist() for column in self._pairs(sources[own], targets[own], 0)), strict=True))
+        return list(zip(*(column.tolist() for column in self._pairs(sources[own], targets[own])), strict=True))
 
     def _near(self, tokens: tuple[int, ...]) -> list[Flow]:
         """A dispatch's mean messages for each pair of ranks in one node. Hot experts are in the closed form."""

@@ -4,10 +4,8 @@ from typing import Final
 
 from dryserve.network.kernels.records import INDEX, dragonfly_record, record, state_record
 
-IDEAL: Final = 0
-PFC: Final = 1
-DCQCN: Final = 2
-EXPLICIT_RATE: Final = 3
+TRANSPORTS = ("ideal", "pfc", "dcqcn", "explicit-rate")  # those from DCQCN on pace their queue pairs
+DCQCN: Final = TRANSPORTS.index("dcqcn")
 COUNTERS = (
     "packets drops marks pauses paused_ps timeouts max_queue_bytes max_buffer_bytes "
     "sent_bytes delivered_bytes dropped_bytes discarded_bytes"

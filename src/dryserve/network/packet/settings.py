@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dryserve.errors import InputError
 from dryserve.network.keys.fabric import Fabric
+from dryserve.network.packet.records import TRANSPORTS
 from dryserve.network.topologies.clos import Topology, bytes_per_ps
 from dryserve.units import MIB, UNLIMITED, US
 
@@ -26,7 +27,6 @@ _DCQCN = {
     "aggressive": _Dcqcn(55, 50, 20, 65_536, 655_360, 0.25),
 }
 _HEADER_BYTES = {"roce": 64, "infiniband": 26}
-_TRANSPORTS = ("ideal", "pfc", "dcqcn", "explicit-rate")  # in the kernel's order
 _RESUME_SHARE = 0.8
 
 
@@ -39,7 +39,7 @@ def kernel_settings(fabric: Fabric, topology: Topology) -> dict[str, float]:
     if ecn_min > ecn_max:
         raise InputError(f"ecn_min_bytes ({ecn_min:,}) is above ecn_max_bytes ({ecn_max:,}). Set both.")
     return {
-        "transport": _TRANSPORTS.index(fabric.chosen_transport),
+        "transport": TRANSPORTS.index(fabric.chosen_transport),
         "mtu": mtu,
         "header": header,
         "buffer": buffer,

@@ -1,7 +1,6 @@
 """A wire that also has the links inside each node, as a network for each."""
 
 from collections.abc import Callable, Sequence
-from heapq import nlargest
 from itertools import count
 from typing import Any
 
@@ -10,20 +9,24 @@ import numpy as np
 from dryserve.network.base import Network
 from dryserve.network.keys.fabric import Fabric
 from dryserve.network.keys.scale_up import Wiring
+from dryserve.network.layer import Flows
+from dryserve.network.repeats import Repeats
 from dryserve.network.shared.sites import Near
+from dryserve.network.shared.usage import busiest_links, routed_bytes
 from dryserve.network.shared.wire import Wire
 from dryserve.network.topologies.scale_up import scale_up_network
-from dryserve.units import MIB, NEVER, SECOND
+from dryserve.units import MIB, NEVER
 
 _LATENESS = 256  # an end is noticed after no more than the transfer's duration over this
+_FLUID_BYTES = MIB
 
 
 class _Transfer:
-    def __init__(self, number: int, start: int, floor: int) -> None:
+    def __init__(self, number: int, start: int, floor: int, parts: int) -> None:
         self.number = number
         self.start = start
         self.floor = floor
-        self.parts = 0  # the networks that it is still on
+        self.parts = parts  # the networks that it is still on
 
 
 class DomainWire(Wire):
@@ -42,15 +45,13 @@ class DomainWire(Wire):
     def start(
         self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[float], near: Sequence[Near], floor: int
     ) -> int:
-        transfer = _Transfer(next(self._numbers), self.now, floor - self._skipped)
-        transfer.parts = len(near) + bool(len(sizes))
+        transfer = _Transfer(next(self._numbers), self.now, floor - self._skipped, len(near) + bool(len(sizes)))
         self._transfers[transfer.number] = transfer
         if len(sizes):
             self._far[super().start(sources, targets, sizes, (), floor)] = transfer
         for one in near:
             if one.node not in self._domains:
-                wiring = self._wiring_of(one.node)
-                self._domains[one.node] = scale_up_network(wiring, wiring.gpus, self._model)[1]
+                self._domains[one.node] = _domain(self._wiring_of(one.node), self._model)
             domain = self._domains[one.node]
             if one.node not in self._busy:
                 domain.run_until(self.now)
@@ -107,8 +108,8 @@ class DomainWire(Wire):
             del self._busy[node]
         return reached, parts
 
-    def busiest(self, totals: dict[tuple[int, int, int], float], seconds: float, shown: int) -> list[dict[str, Any]]:
-        """From the bytes by node and pair of GPUs. Sending them through the flow model, scaled down, shows the way."""
+    def busiest(self, totals: dict[tuple[int, int, int], float], seconds: float) -> list[dict[str, Any]]:
+        """Each node's busiest links, from the bytes by node and pair of GPUs."""
         by_node: dict[int, list[tuple[int, int, float]]] = {}
         for (node, source, target), size in totals.items():
             by_node.setdefault(node, []).append((source, target, size))
@@ -116,14 +117,28 @@ class DomainWire(Wire):
         for node, flows in sorted(by_node.items()):
             wiring = self._wiring_of(node)
             topology, network = scale_up_network(wiring, wiring.gpus, "flow")
-            columns: list[Any] = [np.array(column) for column in zip(*flows, strict=True)]
-            scale = max(float(columns[2].max()), 1) / MIB
-            network.start_many(columns[0], columns[1], columns[2] / scale, 0)
-            network.run_until(NEVER)
-            carried = network.carried()
-            for link in range(len(carried) if wiring.switch_links else topology.hosts):
-                if size := carried[link] * scale:
-                    use = size / topology.rates[link] / SECOND / seconds
-                    name = f"node {node}, {topology.link_name(link)}"
-                    links.append({"name": name, "gb": round(size / 1e9, 6), "utilisation": round(use, 6)})
-        return nlargest(shown, links, key=lambda link: link["utilisation"])
+            carried = routed_bytes(network, *map(np.array, zip(*flows, strict=True)))
+            real = carried if wiring.switch_links else carried[: topology.hosts]
+            links += busiest_links(topology, real, seconds, f"node {node}, ")
+        return links
+
+
+class _Fluid:
+    """Packets that have a node's links to themselves take the time of a fluid, once there are many."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self._network = scale_up_network(wiring, wiring.gpus, "flow")[1]
+        self._now = 0
+
+    def duration(self, flows: Flows) -> int | None:
+        if np.sum(flows[2]) < _FLUID_BYTES:
+            return None
+        start = self._now
+        self._network.start_many(*flows, start)
+        self._now = self._network.run_until(NEVER)[0]
+        return self._now - start
+
+
+def _domain(wiring: Wiring, model: str) -> Network:
+    network = scale_up_network(wiring, wiring.gpus, model)[1]
+    return Repeats(network, _Fluid(wiring).duration if model == "packet" else None)

@@ -9,8 +9,8 @@ import numpy as np
 from dryserve.network.collectives.exchange import Use
 from dryserve.network.flow.model import FlowNetwork
 from dryserve.network.shared.sites import Job, Near, Site
+from dryserve.network.shared.usage import routed_bytes
 from dryserve.network.topologies.clos import Topology
-from dryserve.units import MIB, NEVER
 
 
 class _Kind:
@@ -91,11 +91,6 @@ class Ledger:
             return []
         sources, targets, sizes = map(np.concatenate, zip(*columns, strict=True))
         pairs, places = np.unique(sources * topology.hosts + targets, return_inverse=True)
-        # The flow model routes as the packet model does. Sending the totals through it, scaled down, shows the way.
-        totals = np.bincount(places, sizes)
-        scale = max(float(totals.max()), 1) / MIB
-        network = FlowNetwork(topology)
-        merged: Any = *divmod(pairs, topology.hosts), totals / scale
-        network.start_many(merged[0], merged[1], merged[2], 0)
-        network.run_until(NEVER)
-        return [size * scale for size in network.carried()]
+        return routed_bytes(
+            FlowNetwork(topology), pairs // topology.hosts, pairs % topology.hosts, np.bincount(places, sizes)
+        )

@@ -18,6 +18,7 @@ from dryserve.network.base import Network
 from dryserve.network.build import build_network
 from dryserve.network.keys.fabric import Fabric
 from dryserve.network.keys.scale_up import Wiring
+from dryserve.network.layer import Layer
 from dryserve.network.topologies.clos import Topology
 
 _MESH_TRAIN_BYTES = 4096
@@ -46,15 +47,12 @@ class Domain(Topology):
         return f"GPU {gpu} to {far_end}" if index < self.hosts else f"{far_end} to GPU {gpu}"
 
 
-class _Striped(Network):
+class _Striped(Layer):
     """`ways` holds, by source and target GPU, the ports that send, those that receive, and their shares."""
 
     def __init__(self, network: Network, ways: tuple[Any, Any, Any]) -> None:
-        self._network = network
+        super().__init__(network)
         self._ways = ways
-
-    def start(self, source: int, target: int, size: float, now: int) -> int:
-        return self.start_many([source], [target], [size], now)
 
     def start_many(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[float], now: int) -> int:
         pairs = np.asarray(sources, np.int64), np.asarray(targets, np.int64)
@@ -65,21 +63,6 @@ class _Striped(Network):
             raise InputError(f"network.scale_up: no link is left from GPU {source} to GPU {target}. Restore one.")
         parts: Any = np.asarray(sizes, float)[:, None] * shares
         return self._network.start_many(senders[used], receivers[used], parts[used], now)
-
-    def next_event(self) -> int:
-        return self._network.next_event()
-
-    def advance(self, until: int) -> list[int]:
-        return self._network.advance(until)
-
-    def run_until(self, limit: int) -> tuple[int, list[int]]:
-        return self._network.run_until(limit)
-
-    def counters(self) -> dict[str, int]:
-        return self._network.counters()
-
-    def carried(self) -> list[float]:
-        return self._network.carried()
 
 
 def scale_up_network(wiring: Wiring, gpus: int, model: str) -> tuple[Topology, Network]:
