@@ -126,6 +126,15 @@ def test_without_pytorch_the_extra_is_named(write, refusal, monkeypatch):
     assert "dryserve[torch]" in refusal("profile", "--out", "profile.json")
 
 
+def test_ctrl_c_is_not_lost_while_pytorch_loads(write, tmp_path, monkeypatch):
+    swallows = "import contextlib, signal\nwith contextlib.suppress(BaseException): signal.raise_signal(signal.SIGINT)"
+    (tmp_path / "torch.py").write_text(swallows + "\nraise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in ("torch", "dryserve.calibration.kernels"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    assert main(["profile", "--out", "profile.json"]) == 130
+
+
 @needs_torch
 def test_without_a_gpu_there_is_one_message(write, refusal, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)

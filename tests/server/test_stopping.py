@@ -3,11 +3,13 @@
 import json
 import signal
 import socket
+import subprocess
+import sys
 import time
 from contextlib import closing
 
 from recording_rig import Process, events, lines, scripted
-from served import eventually, served
+from served import COMMANDS, Served, eventually, served
 
 
 def test_a_closed_terminal_and_a_stalled_upload_lose_no_results(tmp_path):
@@ -20,6 +22,17 @@ def test_a_closed_terminal_and_a_stalled_upload_lose_no_results(tmp_path):
         assert "ERROR" not in server.log.read_text()
     assert json.loads((tmp_path / "summary.json").read_text())["completed"] == 1
     assert not list(tmp_path.glob("*.part"))
+
+
+def test_a_clock_that_has_run_out_stops_the_server_with_its_results(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    program = "from dryserve.server import pacer; pacer.MOST_YEARS = 0.01; import dryserve.__main__"
+    options = ["--gpu", "h100-sxm", "--port", "0", "--time-scale", "1e6", "--out", tmp_path, "--", COMMANDS["vllm"]]
+    with subprocess.Popen([sys.executable, "-c", program, "serve", *options], stderr=subprocess.PIPE) as process:
+        port = int(next(line for line in process.stderr if line.startswith(b"Serving")).rpartition(b":")[2])
+        Served(process, port, None, "vllm").ask("/v1/completions", {"prompt": "a", "max_tokens": 1})
+        assert b"Lower --time-scale" in process.stderr.read()
+    assert process.returncode == 2 and (tmp_path / "summary.json").exists()
 
 
 def test_a_second_ctrl_c_ends_the_wait_and_keeps_the_request(tmp_path):

@@ -17,6 +17,7 @@ from dryserve.cost.scales import Scales
 from dryserve.deployment.deploy import deploy
 from dryserve.deployment.profiles import new_profile
 from dryserve.errors import InputError
+from dryserve.runtime import uninterrupted
 from dryserve.scenario.load import load_scenario
 from dryserve.units import SECOND
 
@@ -45,7 +46,8 @@ class Timer(Protocol):
 
 def open_bench(device: str) -> Timer:
     try:
-        from dryserve.calibration.kernels import Bench
+        with uninterrupted():  # PyTorch can swallow a Ctrl-C while it loads
+            from dryserve.calibration.kernels import Bench
     except ImportError:
         raise InputError("This command needs PyTorch 2.5 or later. Run: pip install 'dryserve[torch]'") from None
     return Bench(device)

@@ -5,9 +5,11 @@ import socket
 
 from starlette.types import ASGIApp
 
+from dryserve.errors import InputError
 from dryserve.scenario.schema import Scenario
 from dryserve.server.app import build_app
 from dryserve.server.listening import Server, listen, say
+from dryserve.server.pacer import MOST_YEARS
 from dryserve.server.service import Service
 from dryserve.server.serving import Ending, Options, only_loopback_guards
 from dryserve.server.text import load_text
@@ -26,9 +28,11 @@ def serve_fast(scenario: Scenario, options: Options) -> Ending:
         gc.set_threshold(_YOUNG_OBJECTS)
         _PacedServer(app, service).run_until_signal(listener)
     pacer = service.pacer
-    if pacer.error or pacer.started_ns is None or not options.keep_results:
+    if pacer.error or pacer.started_ns is None:
         return Ending(error=pacer.error)
-    return Ending(service.live.finish(pacer.reached))
+    late = InputError(f"The simulated clock has run for its {MOST_YEARS} years. Lower --time-scale.")
+    error = late if pacer.out_of_time() else None
+    return Ending(service.live.finish(pacer.reached) if options.keep_results else None, error)
 
 
 class _PacedServer(Server):
@@ -39,7 +43,7 @@ class _PacedServer(Server):
         self._pacer = service.pacer
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._pacer.stopped
+        return await super().on_tick(counter) or self._pacer.stopped or self._pacer.out_of_time()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._pacer.catch_up()

@@ -10,6 +10,7 @@ from dryserve.server.metrics import Metrics
 from dryserve.units import NEVER, NS, SECOND
 
 _SHORTEST_SLEEP = 0.001  # the event loop counts milliseconds, and would spin through anything shorter
+MOST_YEARS = 200  # results hold nanoseconds in 64 bits, which end at 292
 
 
 class Pacer:
@@ -21,22 +22,22 @@ class Pacer:
         self._metrics = metrics
         self._scale = time_scale
         self.started_ns: int | None = None
-        self.reached = 0
+        self.reached = 0  # the simulated time
         self._timer: asyncio.TimerHandle | None = None
         self._timer_for = NEVER
 
     def _simulated(self, wall_ns: int) -> int:
         """The clock starts with the first request, as a run's does."""
-        if self.started_ns is None:
-            return 0
-        now = int((wall_ns - self.started_ns) * self._scale) * NS
-        self.reached = max(self.reached, now)
-        return now
+        return 0 if self.started_ns is None else int((wall_ns - self.started_ns) * self._scale) * NS
+
+    def out_of_time(self) -> bool:
+        return self._simulated(monotonic_ns()) > MOST_YEARS * 365 * 86400 * SECOND
 
     def submit(self, arrived_ns: int, asks: list[Ask], streams: bool, wake: Callable[[Choice], None]) -> list[Choice]:
         if self.started_ns is None:
             self.started_ns = arrived_ns
         now = self._simulated(arrived_ns)
+        self.reached = max(self.reached, now)
         firsts = [(ask, self._live.submit(now, ask)) for ask in asks]
         calls = [(ask, call) for ask, first in firsts for call in (first, *first.others)]
         choices = [Choice(index, ask, call, streams, wake) for index, (ask, call) in enumerate(calls)]
@@ -62,8 +63,9 @@ class Pacer:
         """Everything that is overdue happens at once, so lateness never adds up."""
         if self.stopped:
             return
+        self.reached = self._simulated(monotonic_ns())
         try:
-            for call in self._live.advance(self._simulated(monotonic_ns())):
+            for call in self._live.advance(self.reached):
                 if call.owner is not None:
                     self._hear(call.owner)
         except Exception as error:  # nobody awaits a timer, and every client would hang
