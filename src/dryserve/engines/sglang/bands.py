@@ -14,7 +14,7 @@ from dryserve.cache.leaves import Node
 from dryserve.cache.radix import RadixCache
 from dryserve.cache.window_tree import WindowCache
 from dryserve.engines.sequence import Sequence
-from dryserve.engines.sglang.line import Line, request_at
+from dryserve.engines.sglang.line import Line, request_at, requests_at
 from dryserve.engines.sglang.queue import SORTED, WaitingQueue
 from dryserve.engines.sglang.sequence import Place, SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
@@ -24,6 +24,7 @@ Branch = tuple[str, Run | None, int, int]  # an adapter, a text, the token at wh
 _OWN: Final = 0  # they go on in runs of their own
 _WHOLE: Final = 1  # they end there
 SETTLED: Final = 2  # as the first, and their starts differ, so the tier says once and for all whether they follow
+FEW: Final = 64  # so many requests are worth a visit each, to keep the bands few
 
 
 class Band:
@@ -82,6 +83,8 @@ class BandedQueue(WaitingQueue):
             band.node, band.matched = one.node, one.node.end + one.host_hit
             if band.members.size == 1 and not band.settled():
                 reaches[one] = self._cache.reached(one.node)
+            elif band.members.size <= FEW:
+                self._move_up(band, self._uncached_run(one, self._cache.reached(one.node)))
         self._rank(visits, reaches)
         self._merge_alike()
 
@@ -109,6 +112,13 @@ class BandedQueue(WaitingQueue):
     def _rank(self, visits: list[SglangSequence], reaches: dict[SglangSequence, int]) -> None:
         """Give the bands their tiers, and those that are alone their branches."""
         raise NotImplementedError
+
+    def _uncached_run(self, sequence: SglangSequence, reach: i64) -> Run | None:
+        """Its first run that begins where the cache's reach ends or later, unless the request has ended by then."""
+        for run in sequence.runs:
+            if run.start >= reach:
+                return run if run.start < sequence.known() - sequence.lag else None
+        return None
 
     def _hear_of_growth(self) -> None:
         if self._owners:
@@ -143,6 +153,12 @@ class BandedQueue(WaitingQueue):
             band.branch = sequence.adapter, sequence.runs[-1].at(max(keys - 1, 0)), int(keys), _WHOLE
         else:
             band.branch = sequence.adapter, own.parent, int(own.start), kind
+
+    def _move_up(self, band: Band, uncached: Run | None) -> None:
+        """Once a run that its members share has been evicted, they can join those that branch off before that."""
+        if uncached is not None and band.branch is not None and uncached.start < band.branch[2]:
+            for member in requests_at(band.members.first(FEW)):
+                self._branch_at(member, uncached)
 
     def _merge_alike(self) -> None:
         alike: dict[tuple[int, Branch], Band] = {}
@@ -183,14 +199,6 @@ class BandedQueue(WaitingQueue):
             del self._owners[own][sequence]
             if not self._owners[own]:
                 del self._owners[own]
-
-
-def uncached_run(sequence: SglangSequence, reach: i64) -> Run | None:
-    """The first of its runs that begins where the cache's reach ends or later, unless the request has ended by then."""
-    for run in sequence.runs:
-        if run.start >= reach:
-            return run if run.start < sequence.known() - sequence.lag else None
-    return None
 
 
 def _last_before(band: Band, place: Place) -> SglangSequence:

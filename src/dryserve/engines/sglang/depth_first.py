@@ -1,17 +1,13 @@
 """`--schedule-policy dfs-weight`: the queue is in the order of a walk through the cache's tree."""
 
-from typing import Final
-
 from mypy_extensions import i64
 
 from dryserve.cache.leaves import Node
 from dryserve.cache.radix import RadixCache
-from dryserve.engines.sglang.bands import Band, BandedQueue, uncached_run
+from dryserve.engines.sglang.bands import FEW, Band, BandedQueue
 from dryserve.engines.sglang.line import request_at
 from dryserve.engines.sglang.sequence import Place, SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
-
-_FEW: Final = 64  # requests that are worth new tickets
 
 
 class DepthFirstQueue(BandedQueue):
@@ -27,7 +23,7 @@ class DepthFirstQueue(BandedQueue):
 
     def _rank(self, visits: list[SglangSequence], reaches: dict[SglangSequence, int]) -> None:
         for one, reach in reaches.items():
-            self._branch_at(one, uncached_run(one, reach))
+            self._branch_at(one, self._uncached_run(one, reach))
         counts: dict[Node, int] = {}
         tiers: dict[Node, dict[int, list[Band]]] = {}
         for band in self._bands:
@@ -50,8 +46,8 @@ class DepthFirstQueue(BandedQueue):
         if max([band.members.last()[1] for band in earlier]) < min([band.members.at(0)[1] for band in later]):
             return True
         for bands, sign in ((later, 1), (earlier, -1)):
-            if sum([int(band.members.size) for band in bands]) <= _FEW:
-                for member in sorted([one for band in bands for one in band.members.first(_FEW)], reverse=sign < 0):
+            if sum([int(band.members.size) for band in bands]) <= FEW:
+                for member in sorted([one for band in bands for one in band.members.first(FEW)], reverse=sign < 0):
                     self._tickets += 1
                     sequence = request_at(member)
                     self._join(sequence, self._leave(sequence), (0, sign * self._tickets, sequence))

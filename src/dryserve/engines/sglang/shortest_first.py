@@ -1,16 +1,12 @@
 """`--schedule-policy shortest-prefill-first`: by uncached tokens, with those last that follow another's start."""
 
-from typing import Final
-
 from mypy_extensions import i64
 
 from dryserve.cache.radix import RadixCache
-from dryserve.engines.sglang.bands import SETTLED, BandedQueue, uncached_run
+from dryserve.engines.sglang.bands import FEW, SETTLED, BandedQueue
 from dryserve.engines.sglang.sequence import IN_BATCH_PREFIX, Place, SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.workload.request import Run
-
-_FEW: Final = 64  # requests with one start that are worth matching again whenever one comes or goes
 
 
 class ShortestFirstQueue(BandedQueue):
@@ -50,16 +46,20 @@ class ShortestFirstQueue(BandedQueue):
     def _first_place(self, newcomer: SglangSequence) -> Place:
         return newcomer.known(), newcomer.entry, newcomer
 
+    def _uncached_run(self, sequence: SglangSequence, reach: i64) -> Run | None:
+        """The members of a band that is not settled have the same start."""
+        return super()._uncached_run(sequence, max(reach, IN_BATCH_PREFIX - sequence.lag))
+
     def _rank(self, visits: list[SglangSequence], reaches: dict[SglangSequence, int]) -> None:
         self._put_followers_last([one for one in visits if not self._band_of[one].settled()])
         early: dict[Run, list[tuple[SglangSequence, Run]]] = {}  # those that leave the cache within their start
         for one, reach in reaches.items():
-            self._branch_at(one, uncached_run(one, max(reach, IN_BATCH_PREFIX - one.lag)))
-            own = uncached_run(one, reach)
+            self._branch_at(one, self._uncached_run(one, reach))
+            own = super()._uncached_run(one, reach)
             if own is not None and own.start + one.lag < IN_BATCH_PREFIX:
                 early.setdefault(one.start(), []).append((one, own))
         for start, kin in early.items():
-            if len(kin) == len(self._by_start[start]) <= _FEW:
+            if len(kin) == len(self._by_start[start]) <= FEW:
                 for one, own in kin:
                     self._branch_at(one, own, SETTLED)
 
@@ -80,7 +80,7 @@ class ShortestFirstQueue(BandedQueue):
 
     def _unsettle(self, sequence: SglangSequence) -> None:
         kin = self._by_start.get(sequence.start())
-        if kin is not None and len(kin) <= _FEW:
+        if kin is not None and len(kin) <= FEW:
             for one in kin:
                 if one in self._band_of and self._band_of[one].settled():
                     super()._single_out(one)
