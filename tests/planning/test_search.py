@@ -259,3 +259,11 @@ def test_the_answer_does_not_replace_its_scenario(tmp_path, capsys):
     path.write_text(text := json.dumps(BASE))
     assert main(["plan", str(path), "--out", str(tmp_path)]) == 2
     assert "search.json" in capsys.readouterr().err and path.read_text() == text
+
+
+def test_the_front_follows_the_best_even_if_a_tie_turns_out_best():
+    """The estimates cannot tell the two routers apart, so the worse is tried first."""
+    workload = BASE["workload"] | {"rate": 15, "shared_prefix": {"groups": 12, "tokens": 1900}}
+    search = {"replicas": [2, 3], "router": ["round-robin", "sticky"]}
+    found = plan(BASE, workload=workload, slo={"ttft_ms": 1000}, search=search)
+    assert [found["candidates"][at]["settings"]["router"] for at in found["pareto"]] == ["sticky"] * 2

@@ -5,6 +5,7 @@ import pytest
 import dryserve
 from dryserve.planning.explain import explain
 from dryserve.report import search, text
+from dryserve.report.candidates import choices
 from dryserve.report.explanation import format_explanation
 from dryserve.report.search import format_search, format_sweep
 from dryserve.report.terminal import format_summary
@@ -48,6 +49,14 @@ def test_searched_keys_are_columns_where_they_fit(terminal, swept):
     assert ["2", "cache-aware", "64", "5.60", "2"] in [line.split()[:5] for line in format_sweep(swept).splitlines()]
     terminal(80)
     assert "\n        replicas=2, router=cache-aware, serve.kv-offloading-size=64\n" in format_sweep(swept)
+
+
+def test_mappings_are_told_apart_by_what_differs():
+    configs = [None, *({"method": "ngram", "num_speculative_tokens": depth} for depth in (1, 3))]
+    assert choices({"search": {"serve.speculative-config": configs, "a": [{"b": True}]}})[:2] == [
+        ("default", '{"b": true}'),
+        ("num_speculative_tokens=1", '{"b": true}'),
+    ]
 
 
 def test_prose_hangs_under_its_label_and_a_pipe_gets_whole_lines(terminal):

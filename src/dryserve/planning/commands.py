@@ -45,12 +45,13 @@ class _Traffic:
         self.prompts = spec.requests or min(count, _MOST_PROMPTS)
         self.concurrency = spec.concurrency
         self.at_peak = bool(peak_hour_rate) and not spec.concurrency
-        self.rate = spec.requests_per_second if spec.requests else peak_hour_rate or summary["request_throughput"] or 1
+        # What is measured is rounded, so that candidates that differ little share a benchmark.
+        measured = float(f"{peak_hour_rate or summary['request_throughput'] or 1:.3g}")
+        self.rate = spec.requests_per_second if spec.requests else measured
         self.groups, self.prefix = 1, 0
         if spec.shared_prefix:
             self.groups, self.prefix = min(spec.shared_prefix.groups, self.prompts), spec.shared_prefix.tokens
         elif not spec.requests:
-            # To two digits, so that candidates with much the same hits share a benchmark.
             self.prefix = min(round(float(f"{(summary['cache_hit_rate'] or 0) * self.input:.2g}")), self.input - 1)
             replicas = (summary["prefill"] or summary)["replicas"]
             self.groups = max(min(_PREFIXES_A_REPLICA * replicas, self.prompts // _USES_OF_A_PREFIX), 1)

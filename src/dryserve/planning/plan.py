@@ -45,7 +45,8 @@ def plan(source: Source, workers: Workers) -> Json:
     else:
         search.find_cheapest()
         if search.ceiling < inf:
-            search.look_around()
+            search.try_ties()
+            search.fill_front()
         else:
             search.find_closest()
     return answer(space) | {"speculation": _break_even(source, space, workers)}
@@ -166,13 +167,17 @@ class _Search:
             point.reject("cannot-run", str(error))
         return _is_open(point)
 
-    def look_around(self) -> None:
-        """Some that cost the same as the best, and at each higher cost those likeliest to be faster."""
-        best = usable(self._space)[0]
-        ties = [point for family in self._families for point in family.untried() if point.cost == best.cost]
+    def try_ties(self) -> None:
+        """Some that cost the same as the best."""
+        ties = [point for family in self._families for point in family.untried() if point.cost == self.ceiling]
         # One of each shape first, since flags often change nothing.
         shapes = {self._family_of[point].outlook.latency_ms: point for point in reversed(ties)}
-        points = list(dict.fromkeys([*reversed(shapes.values()), *ties]))[:_TIES]
+        self._try(list(dict.fromkeys([*reversed(shapes.values()), *ties]))[:_TIES], later=2 * len(_FRONT_COSTS))
+
+    def fill_front(self) -> None:
+        """At each higher cost, more of the best, and the one likeliest to be faster."""
+        best = usable(self._space)[0]
+        points: list[Point] = []
         for factor in _FRONT_COSTS:
             budget = factor * best.cost * (1 + 1e-9)
             able = [one for one in self._families if one.outlook.cost <= budget and one.untried(budget)]

@@ -1,5 +1,6 @@
 """A search's candidates in words, for the terminal and the page alike."""
 
+import json
 from collections import Counter
 from itertools import product
 from typing import Any
@@ -34,7 +35,26 @@ def what_none_does(search: Json) -> str:
 
 def choices(search: Json) -> list[tuple[str, ...]]:
     """For each candidate, the value of each searched key. Unlike their `settings`, all have the same keys."""
-    return list(product(*([_value(key, value) for value in values] for key, values in search["search"].items())))
+    return list(product(*(_told_apart(key, values) for key, values in search["search"].items())))
+
+
+def _told_apart(key: str, values: list[Any]) -> list[str]:
+    """Of several mappings, such as speculative configs, only the entries in which they differ."""
+    mappings = [value for value in values if isinstance(value, dict)]
+
+    def text(value: Any) -> str:
+        entries = value.items() if isinstance(value, dict) else ()
+        own = [
+            f"{name}={_value(name, item)}" for name, item in entries if any(one.get(name) != item for one in mappings)
+        ]
+        return ", ".join(own) or _value(key, value)
+
+    return list(map(text, values))
+
+
+def key_titles(search: Json) -> list[str]:
+    """Short, and with places to break."""
+    return [key.removeprefix("serve.").replace(".", " ") for key in search["search"]]
 
 
 def pairs(one: Json) -> list[str]:
@@ -48,7 +68,7 @@ def settings(one: Json) -> str:
 def _value(key: str, value: Any) -> str:
     if value is None:
         return "none" if key == "prefill" else "default"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, bool | dict | list) else str(value)
 
 
 def latency_titles(*statistics: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ import shlex
 from dryserve.report.text import Json, figure, printable, prose, table
 
 _TITLES = {
-    "mean_e2e_latency_ms": "end to end",
+    "mean_e2e_latency_ms": "E2E",
     "mean_ttft_ms": "TTFT",
     "mean_tpot_ms": "TPOT",
     "p99_itl_ms": "p99 ITL",
@@ -18,18 +18,18 @@ def format_explanation(found: Json) -> str:
     if (diagnosis := found["diagnosis"]) is None:
         return "No request completed. `dryserve run` says why.\n"
     shares = sorted(diagnosis["shares"].items(), key=lambda item: -item[1])
-    bars = [_bar(cause, share, f"{share:.0%}") for cause, share in shares if share >= 0.005]
+    bars = [_bar(cause, share, f"{share:.0%}") for cause, share in shares if share > 0.005]
     return printable([[prose(diagnosis["explanation"])], bars, _remedies(found["before"], found["remedies"])])
 
 
 def _remedies(before: Json, remedies: list[Json]) -> list[str]:
     """Each name has a line of its own, so that the figures fit a narrow terminal."""
-    cells = [[*(figure(before[key]) for key in _TITLES), *_cost(before)]]
+    cells = [["as it is", *(figure(before[key]) for key in _TITLES), *_cost(before)]]
     for one in remedies:
         changes = (f"{one[key] / before[key] - 1:+z.0%}" if one[key] and before[key] else "-" for key in _TITLES)
-        cells.append([*changes, *_cost(one)])
-    head, rows = table(["Means, in ms", *_TITLES.values(), "GPUs", "SLO"], [[" " * 12, *row] for row in cells], words=1)
-    lines = [*head, "as it is", rows[0]]
+        cells.append(["", *changes, *_cost(one)])
+    head, rows = table(["Means, ms", *_TITLES.values(), "GPUs", "SLO"], cells, words=1)
+    lines = [*head, rows[0]]
     for one, row in zip(remedies, rows[1:], strict=True):
         words = (f"--set {shlex.quote(f'{key}={str(value).lower()}')}" for key, value in one["set"].items())
         refuses = f" (rejects {one['rejected']:,} requests)" if one["rejected"] > before["rejected"] else ""

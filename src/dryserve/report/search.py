@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dryserve.report.candidates import (
     GOALS,
     choices,
+    key_titles,
     latency_titles,
     load,
     searched,
@@ -169,7 +170,7 @@ def _table(
     judged = search["goal"] != "no-slo"
     titles = ["$/hour", "GPUs", *figures.values(), *["within SLO"] * judged]
     cells = [_cells(one, figures, judged) for one in candidates]
-    keys, values = [key.removeprefix("serve.").replace(".", ". ") for key in search["search"]], choices(search)
+    keys, values = key_titles(search), choices(search)
     wide = [[*values[at], *row] for at, row in zip(positions, cells, strict=True)]
     lines, rows = table([*keys, *titles], wide, len(keys))
     if narrow := max(map(len, lines + rows)) > (terminal_width() or _WIDEST_TABLE):

@@ -3,7 +3,16 @@
 from collections import defaultdict
 from math import inf
 
-from dryserve.report.candidates import GOALS, choices, pairs, searched, speculation_lines, tail_titles, what_none_does
+from dryserve.report.candidates import (
+    GOALS,
+    choices,
+    key_titles,
+    pairs,
+    searched,
+    speculation_lines,
+    tail_titles,
+    what_none_does,
+)
 from dryserve.report.charts import BLUE, GREEN, GREY, RED, axis, label, latency_axis, plot
 from dryserve.report.page import Chart, Page, Section, Table, Tile, interval, speed_tiles
 from dryserve.report.text import Json, attained, figure, percent
@@ -192,7 +201,7 @@ def _facts(one: Json, numbers: list[int]) -> dict[str, str]:
 
 
 def _candidates(search: Json, order: list[int], values: list[tuple[str, ...]]) -> Section:
-    keys, figures, total = search["search"], tail_titles(search), len(search["candidates"])
+    keys, figures, total = key_titles(search), tail_titles(search), len(search["candidates"])
     header = ["#", *keys, "GPUs", "an hour", *figures.values(), "within SLO", "why not"]
     rows = []
     for number, at in enumerate(order, 1):

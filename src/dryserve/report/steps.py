@@ -32,7 +32,8 @@ def step_section(timeline: Timeline) -> Section | None:
         return None
     shown = _first_schedulers(timeline, {launch.meter for launch in kept})
     names = scheduler_names(timeline.meters)
-    start, end = _view([launch for launch in kept if launch.meter == shown[0]])
+    leading = {shown[0], *(meter for meter in shown if timeline.meters[meter].prefills_only)}
+    start, end = _view(sorted((one for one in kept if one.meter in leading), key=lambda one: one.start))
     bars = _bars([launch for launch in kept if launch.meter in shown], names, start, end)
     lanes = [f"{names[meter]} {part}" for meter in shown for part in ("CPU", "GPU")]
     drawn = plot(
@@ -61,9 +62,9 @@ def _view(own: list[Launch]) -> tuple[int, int]:
     possible = range(len(own) - count + 1)
     firsts = [at for at in possible if own[at].prefills] or list(possible)
     first = sorted(firsts, key=lambda at: own[at + count - 1].end - own[at].host)[len(firsts) // 10]
-    room = _STEPS_IN_VIEW
+    room, end = _STEPS_IN_VIEW, 0
     for launch in own[first : first + count]:
-        end = launch.start + (launch.end - launch.start) * min(room, launch.steps) // launch.steps
+        end = max(end, launch.start + (launch.end - launch.start) * min(room, launch.steps) // launch.steps)
         if (room := room - launch.steps) <= 0:
             break
     return own[first].host, end
