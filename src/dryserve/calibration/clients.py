@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Meta, Struct, structs
 
 from dryserve.errors import InputError
-from dryserve.workload.formats import RECORDING, SHAREGPT, HoldsPrograms
+from dryserve.workload.formats import RECORDING, SHAREGPT
 from dryserve.workload.limits import MAX_REQUESTS, MAX_TOKENS
-from dryserve.workload.replay import Replay
 from dryserve.workload.spec import Spread, WorkloadSpec
+from dryserve.workload.traces import kind_of_programs
 
 Count = Annotated[int, Meta(ge=0, le=MAX_REQUESTS)]
 Length = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
@@ -61,7 +61,7 @@ def client_workload(result: ClientResult, own: WorkloadSpec | None, scratch: str
     if (failed := max(result.num_prompts, len(result.output_lens)) - result.completed) > 0:
         notes.append(f"{failed:,} requests failed. Only those that completed are simulated.")
     pace = _pace(result, notes)
-    prefix, kind = own and own.shared_prefix, _programs_in(own)
+    prefix, kind = own and own.shared_prefix, kind_of_programs(own.trace) if own and own.trace else None
     if own and own.trace and kind != RECORDING:
         if kind == SHAREGPT and own.chain_turns is None:  # the clients send only a conversation's first exchange
             own = structs.replace(own, chain_turns=False)
@@ -85,16 +85,6 @@ def client_workload(result: ClientResult, own: WorkloadSpec | None, scratch: str
         requests = {"requests": result.completed, **_lengths(result, own, notes), **pace}
     requests |= {key: own and getattr(own, key) for key in ("adapters", "schemas")}
     return _spec(requests | {"shared_prefix": prefix, "ignore_eos": not own or own.ignore_eos is not False})
-
-
-def _programs_in(own: WorkloadSpec | None) -> str | None:
-    """The kind of its trace, if that holds calls that wait on one another."""
-    try:
-        if own and own.trace:
-            Replay(WorkloadSpec(trace=own.trace, limit=1), 0)
-    except InputError as found:  # any other fault is reported by the run, which has all the workload's keys
-        return found.kind if isinstance(found, HoldsPrograms) else None
-    return None
 
 
 def _spec(keys: dict[str, Any]) -> WorkloadSpec:
