@@ -74,7 +74,7 @@ class Algorithms:
         # On a mesh, NCCL lays rings through every link.
         self._around = rails.to_peers if self._link and self._link.scaling > 0 else rails.around
 
-    def custom(self) -> Iterator[Algorithm]:
+    def custom(self, multicast: bool) -> Iterator[Algorithm]:
         """The engines' own all-reduce, in which a GPU reads its peers' memory."""
         link, ranks = self._link, self._rails.ranks
         if link and link.custom_mib and self._rails.nodes == 1:
@@ -83,7 +83,8 @@ class Algorithms:
             local = partial(self._rails.to_peers, ranks - 1)
             yield Algorithm("one-shot", "", latency * 1e-6, (ranks - 1) * per_byte, limit, local=local)
             latency += link.two_shot_us * self._ring_latency
-            share = _switch_share(ranks) if link.switch_efficiency and ranks > 2 else 2 * (ranks - 1) / ranks
+            in_switch = multicast and link.switch_efficiency and ranks > 2
+            share = _switch_share(ranks) if in_switch else 2 * (ranks - 1) / ranks
             per_byte = self._per_byte(link, ranks) / link.two_shot_efficiency
             local = partial(self._rails.to_peers, share)
             yield Algorithm("two-shot", "", latency * 1e-6, share * per_byte, limit, local=local)

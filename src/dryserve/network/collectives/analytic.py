@@ -40,7 +40,8 @@ class Collectives:
     """Over `ranks` GPUs, which fill one node before the next. Sizes are in bytes.
 
     `ring_latency` is a factor on what a second shot adds to a latency, and `link_time` on the bytes inside a node.
-    `link_us` is the delay of one cable, and `custom` allows the engines' own all-reduce.
+    `link_us` is the delay of one cable. `custom` allows the engines' own all-reduce, and `multicast` lets that one add
+    up in the switches.
     """
 
     def __init__(
@@ -51,10 +52,12 @@ class Collectives:
         link_time: float = 1,
         link_us: float = 1,
         custom: bool = True,
+        multicast: bool = True,
     ) -> None:
         self._rails = Rails(node, ranks)
         self._ranks = ranks
         self._custom = custom
+        self._multicast = multicast
         self._algorithms = Algorithms(self._rails, ring_latency, link_time, link_us)
         self._hand_offs: dict[int, list[Algorithm]] = {}
         # Not lazy, so that a group whose nodes cannot reach each other is refused at once.
@@ -107,7 +110,12 @@ class Collectives:
     @cached_property
     def _reductions(self) -> list[Algorithm]:
         each = self._algorithms
-        kinds = each.custom() if self._custom else (), each.rings(turns=2), each.trees(), each.in_switch()
+        kinds = (
+            each.custom(self._multicast) if self._custom else (),
+            each.rings(turns=2),
+            each.trees(),
+            each.in_switch(),
+        )
         return self._choices(algorithm for kind in kinds for algorithm in kind)
 
     @cached_property
