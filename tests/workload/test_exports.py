@@ -42,6 +42,11 @@ def test_a_pandas_frame_with_its_index_gaps_and_durations(tmp_path, took):
     assert (rows(requests), [request.routing_key for request in requests]) == (EXPECTED, ["", ""])
 
 
+def test_lists_in_cells_and_an_empty_one(tmp_path):
+    text = 'timestamp,input_length,output_length,hash_ids\n0,1024,1,"[1, 2]"\n1,600,1,\n2,1024,1,"[1, 3]"\n'
+    assert hits(load(write(tmp_path, text))) == [0, 0, 512]
+
+
 def test_a_gateway_log_with_failures_and_nested_usage(tmp_path):
     def call(time, prompt, answer, cached):
         usage = {"prompt_tokens": prompt, "completion_tokens": answer, "details": cached and {"cached_tokens": cached}}

@@ -4,15 +4,17 @@ import gzip
 import json
 import os
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from io import BytesIO
 from random import Random
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
 from workload.samples import SAMPLES, trace
 
 from dryserve.errors import InputError
+from dryserve.workload.files import parquet
 from dryserve.workload.preplayed import Played, Preplay, write_preplay
 
 ROUNDS = int(os.environ.get("DRYSERVE_FUZZ_ROUNDS", 150))
@@ -110,7 +112,16 @@ def test_a_damaged_gzip_file(tmp_path):
     survives(read, tmp_path / "file", flipped)
 
 
-def test_parquet_columns_of_any_type(tmp_path):
+@pytest.fixture
+def one_decoder(monkeypatch):
+    """A process for each round would take a minute."""
+    with closing(parquet.ParquetReader()) as reader:
+        shared = SimpleNamespace(pages=lambda *job: list(reader.pages(*job)), close=lambda: None)
+        monkeypatch.setattr(parquet, "ParquetReader", lambda: shared)
+        yield
+
+
+def test_parquet_columns_of_any_type(tmp_path, one_decoder):
     def damage(_, random):
         name, kind = random.choice(table.columns), random.choice(kinds)
         changed = pl.lit(random.choice((0, -1, 7, 10**9, 2**62, None)), pl.Int64).cast(kind, strict=False)

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from heapq import heappop, heappush
 
-from dryserve.workload.draws import Arrivals, ClassColumn, Clients, Speedup
-from dryserve.workload.extras import Outfitter
 from dryserve.workload.limits import BATCH
-from dryserve.workload.request import Program, Request, Run, Workload
+from dryserve.workload.replay import Surveyed
+from dryserve.workload.request import Program, Request, Run
 from dryserve.workload.scripts import Call, Script
 from dryserve.workload.spec import WorkloadSpec
 from dryserve.workload.support import Support
@@ -65,29 +64,16 @@ def _adapter(call: Call, drawn: str) -> str:
     return drawn or ("" if call.asked is None else call.asked.adapter)
 
 
-class Programs(Workload):
+class Programs(Surveyed):
     def __init__(self, spec: WorkloadSpec, seed: int, survey: ProgramSurvey, group: int, support: Support) -> None:
-        super().__init__(spec.concurrency or 0, spec.ignore_eos is True, True)
+        super().__init__(spec, seed, survey, group, support, True)
         self.has_programs = True
-        self.survey = survey
-        self.count: int = survey.count
         self.retimed = spec.replaces_times
-        self.cap = spec.max_tokens if isinstance(spec.max_tokens, int) else 0
-        self.floors: list[int] = survey.floors.copy()  # of the programs that are still to be read
-        self.origin = self.floors[-1]
-        self.speedup = Speedup(spec)
         self.speedup.check(max(survey.longest_ns, 0 if self.retimed else survey.latest - self.origin))
         if not self.retimed and self.count > 1 and survey.latest == self.origin:
-            self.notes.append("All programs start at once. workload.rate or workload.concurrency spreads them.")
-        self.notes.extend(survey.notes)
+            self.notes.insert(0, "All programs start at once. workload.rate or workload.concurrency spreads them.")
         self.scripts: Iterator[Script] = iter(survey.scripts)
         self.texts = _Texts(spec, seed)
-        self.arrivals = Arrivals(spec, self.count, seed)
-        self.clients = Clients(spec, seed, group)
-        self.classes = ClassColumn(spec, list(survey.classes), seed)
-        self.outfitter: Outfitter | None = None
-        if spec.has_extras or survey.asks:
-            self.outfitter = Outfitter(spec, seed, group, support, survey.changes_text)
         self.waiting: list[tuple[int, int, Request]] = []
         self.made = 0
         self.floor = 0
@@ -105,12 +91,12 @@ class Programs(Workload):
         return firsts
 
     def progress(self) -> float:
-        return 1.0 - len(self.floors) / self.count
+        return 1.0 - float(len(self.floors)) / float(self.count)
 
     def _read(self) -> None:
         script = next(self.scripts, None)
         if script is None:
-            raise self.survey.shrank()
+            raise self.shrank()
         self.floors.pop()
         first = script.calls[0]
         start = int(self.arrivals.draw()) if self.retimed else self.speedup.scaled(first.start - self.origin)
@@ -142,7 +128,7 @@ class Programs(Workload):
         self.classes.apply(list(requests.values()))
 
     def _request(self, call: Call, text: Run) -> Request:
-        cap = self.cap or call.cap or call.answer
+        cap = int(self.cap) or call.cap or call.answer
         request = Request(0, 0, text, call.prompt, min(call.answer, cap), cap)
         request.priority = call.priority
         request.patience_ns = call.timeout

@@ -220,7 +220,7 @@ class Reader:
         name = columns.get("hash_ids")
         if name is None:
             return Batch(inputs, outputs, [])
-        ids = cells.id_lists(page, name, [[] if value is None else value for value in page.column(name)])
+        ids = cells.id_lists(page, name, [[] if value is None or value == "" else value for value in page.column(name)])
         if not self.block_size:
             self.block_size = self.spec.block_size or fitting_size(self.path, inputs, ids, self.format.block_size)
         for at, blocks in enumerate(ids):

@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 
 from mypy_extensions import i64
 
+from dryserve.errors import InputError
 from dryserve.workload.draws import Arrivals, ClassColumn, Clients, Speedup
 from dryserve.workload.extras import Outfitter
 from dryserve.workload.limits import BATCH
@@ -12,11 +13,36 @@ from dryserve.workload.reader import Batch, Reader
 from dryserve.workload.request import Request, Workload
 from dryserve.workload.spec import WorkloadSpec
 from dryserve.workload.support import Support
-from dryserve.workload.survey import RowSurvey
+from dryserve.workload.survey import RowSurvey, Survey
 from dryserve.workload.texts import BlockTree, History, PrefixGroups
 
 
-class Replay(Workload):
+class Surveyed(Workload):
+    """What a replay of rows and one of programs have in common."""
+
+    def __init__(
+        self, spec: WorkloadSpec, seed: int, survey: Survey, group: int, support: Support, knows_prefixes: bool
+    ) -> None:
+        super().__init__(spec.concurrency or 0, spec.ignore_eos is True, knows_prefixes)
+        self.notes.extend(survey.notes)
+        self.path = survey.path
+        self.count: i64 = survey.count
+        self.cap: i64 = spec.max_tokens if isinstance(spec.max_tokens, int) else 0
+        self.floors: list[int] = survey.floors.copy()  # of the batches or programs that are still to be read
+        self.origin = self.floors[-1] if self.floors else 0
+        self.speedup = Speedup(spec)
+        self.arrivals = Arrivals(spec, self.count, seed)
+        self.clients = Clients(spec, seed, group)
+        self.classes = ClassColumn(spec, list(survey.classes), seed)
+        self.outfitter: Outfitter | None = None
+        if spec.has_extras or survey.asks:
+            self.outfitter = Outfitter(spec, seed, group, support, survey.changes_text)
+
+    def shrank(self) -> InputError:
+        return InputError(f"{self.path}: the trace shrank during the run. Run on a copy that does not change.")
+
+
+class Replay(Surveyed):
     """Holds a row back only until no later batch has an earlier one, so a nearly ordered log streams too."""
 
     def __init__(
@@ -31,30 +57,18 @@ class Replay(Workload):
         survey = survey or RowSurvey(Reader(spec, support))
         images = spec.drawn_images()
         knows_prefixes = bool(survey.knows_prefixes or spec.shared_prefix or (images and images.distinct))
-        super().__init__(spec.concurrency or 0, spec.ignore_eos is True, knows_prefixes)
-        self.notes.extend(survey.notes)
-        self.survey = survey
-        self.count: i64 = survey.count
+        super().__init__(spec, seed, survey, group, support, knows_prefixes)
+        self.speedup.check(survey.latest - self.origin)
+        self.ordered: bool = survey.ordered
         self.read: i64 = 0
         self.taken: i64 = 0
-        self.cap: i64 = spec.max_tokens if isinstance(spec.max_tokens, int) else 0
         self.batches: Iterator[Batch] = iter(survey.batches)
         self.tree = BlockTree(survey.block_size)
         self.history = History(PrefixGroups(spec.shared_prefix, seed), survey.has_cached)
-        self.arrivals = Arrivals(spec, self.count, seed)
-        self.clients = Clients(spec, seed, group)
-        self.classes = ClassColumn(spec, list(survey.classes), seed)
-        self.outfitter: Outfitter | None = None
-        if spec.has_extras or survey.asks:
-            self.outfitter = Outfitter(spec, seed, group, support, survey.changes_text)
-        self.floors: list[int] = survey.floors.copy()  # of the batches that are still to be read
-        self.origin = self.floors[-1] if self.floors else 0
         self.waiting: list[tuple[int, int, Batch, int]] = []
-        self.speedup = Speedup(spec)
-        self.speedup.check(survey.latest - self.origin)
 
     def take(self) -> list[Request]:
-        requests = self._take_ordered() if self.survey.ordered else self._take_sorted()
+        requests = self._take_ordered() if self.ordered else self._take_sorted()
         self.clients.apply(requests)
         self.classes.apply(requests)
         self.taken += len(requests)
@@ -89,7 +103,7 @@ class Replay(Workload):
     def _read(self) -> Batch:
         batch = next(self.batches, None)
         if batch is None:
-            raise self.survey.shrank()
+            raise self.shrank()
         # A live log may have grown since the survey; its new rows are left out.
         self.read = min(self.count, self.read + len(batch.inputs))
         return batch

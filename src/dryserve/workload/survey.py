@@ -54,9 +54,6 @@ class Survey:
         self.floors: list[int] = []
         self.latest = 0
 
-    def shrank(self) -> InputError:
-        return InputError(f"{self.path}: the trace shrank during the run. Run on a copy that does not change.")
-
     def _note(self, asked: Iterable[Asked], classes: Iterable[str]) -> None:
         for one in asked:
             self.asks = True

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 from zlib import adler32, crc32
 
@@ -16,6 +17,7 @@ from dryserve.workload.survey import Kept
 
 _GENERATES = ("chat", "text_completion", "generate_content")
 _Object = dict[str, Any]
+_plain = lru_cache(256)(plain)  # every span has the same few keys
 
 
 class _Pair(Struct):
@@ -89,7 +91,7 @@ class Spans:
     def _within(
         self, page: Page, at: int, record: _Object, levels: tuple[str, ...], trace: str
     ) -> Iterator[tuple[str, _Object]]:
-        fields = {plain(key): value for key, value in record.items()}
+        fields = {_plain(key): value for key, value in record.items()}
         trace = cells.label(fields.get("traceid")) or trace
         for depth, level in enumerate(levels):
             if level in fields:
@@ -138,7 +140,7 @@ def _unwrapped(value: Any) -> Any:
     items = inner.get("values") if isinstance(inner, dict) else None
     if not isinstance(items, list):
         return inner
-    if plain(kind) == "arrayvalue":
+    if _plain(kind) == "arrayvalue":
         return [_unwrapped(item) for item in items]
     return {str(item.get("key")): _unwrapped(item.get("value")) for item in items if isinstance(item, dict)}
 
