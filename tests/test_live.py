@@ -115,6 +115,19 @@ def test_a_cancelled_request_ends_and_frees_its_memory(serve, keys, at_ms):
     assert live.load() == (0, 0, 0)
 
 
+@pytest.mark.parametrize("samples", [1, 2])
+@pytest.mark.parametrize("keys", [{}, {"prefill": {"replicas": 2}}])
+def test_of_several_replicas_the_right_one_cancels(keys, samples):
+    live = start(replicas=3, **keys)
+    calls = [submit(live, 0, [index] * 9, 50, samples=samples) for index in range(3)]
+    live.cancel(calls[1], 100 * MS)
+    drain(live)
+    assert [(STATUSES[call.status], call.sent == 50) for call in calls[1:]] == [
+        ("cancelled", False),
+        ("completed", True),
+    ]
+
+
 def test_an_answer_stops_by_itself_as_the_workload_says():
     live = start(workload={"requests": 1, "input_tokens": 1, "output_tokens": 5})
     calls = [submit(live, 0, [1], 9), submit(live, 0, [1], 9, ignore_eos=True), submit(live, 0, [1], 3)]

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from dryserve.cluster.changes import run_to_the_end
-from dryserve.cluster.pool import Member, Owner
+from dryserve.cluster.pool import Owner
 from dryserve.deployment.deploy import Deployment, deploy
 from dryserve.engines.base import Listener
 from dryserve.engines.vllm.settings import VllmSettings
@@ -116,6 +116,7 @@ class Live:
         self._fleet = fleet = build_fleet(scenario, deployment, self._results, ExitStack(), self._news, spans=False)
         fleet.service.clients = _Clients(self._news)
         fleet.service.pool.ordered = True
+        fleet.service.pool.can_fail = True  # so that each replica lists its requests, for `cancel`
         caches = _cached_tokens(deployment, scenario.replicas)
         if fleet.prefill and scenario.prefill:
             caches += _cached_tokens(fleet.prefill, scenario.prefill.replicas)
@@ -152,8 +153,9 @@ class Live:
         if request in self._news.calls and not request.cancels:
             # Wherever it arrives from now on, its client has already left.
             request.cancels, request.patience_ns = True, max((now - request.sent_at) // NS, 1)
-            for member in self._members():
-                member.cancel(request, now)
+            for member in self._fleet.service.pool.members:
+                if request.index in member.requests and not member.failed:
+                    member.cancel(request, now)
 
     def advance(self, now: int) -> list[Call]:
         """The calls that have had tokens, or have ended, since this was last asked."""
@@ -172,7 +174,7 @@ class Live:
 
     def load(self) -> tuple[int, int, float]:
         """Requests that run, requests that wait, and the share of the KV pools in use."""
-        engines = [member.read(self._now) for member in self._members()]
+        engines = [member.read(self._now) for member in self._fleet.service.pool.members if not member.failed]
         waiting = sum(int(engine.queued()) for engine in engines) + len(self._fleet.service.held)
         usage = sum(engine.kv_usage() for engine in engines) / max(len(engines), 1)
         return max(len(self.unfinished()) - waiting, 0), waiting, usage
@@ -210,9 +212,6 @@ class Live:
             self._now = max(self._now, now - self._origin)
             self._fleet.clock.run(self._now)
         return self._now
-
-    def _members(self) -> list[Member]:
-        return [member for member in self._fleet.service.pool.members if not member.failed]
 
     def _forget(self) -> None:
         if not self._keeps:
