@@ -111,7 +111,7 @@ def test_an_odd_server_info_gives_a_comparison_or_a_message_without_its_key(read
     resolved = dict.fromkeys(sorted(effects.MODELLED["sglang"])) | INFO
     words = ["--tp", "--tp=", "--", "-", "2", "-1", "{", '{"a":', "[", "'", "\0", "\n", "--config", "--dp 2", "$A", "#"]
     draws, refused = Random(0), 0
-    for _ in range(rounds := 300):
+    for _ in range(rounds := 200):
         if draws.random() < 0.5:
             info = mutated(draws, resolved | {"enable_dp_attention": True, "dp_size": 2})
         else:

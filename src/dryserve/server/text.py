@@ -136,7 +136,10 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, Any]:
 def given_source(command: Command) -> str | None:
     """--chat-template is a file or the template itself. It may also name one that only the engine's image has."""
     given: str = command.flags.get("chat_template") or ""
-    source = read_file(given) if os.path.isfile(given) else given
+    try:
+        source = read_file(given) if os.path.isfile(given) else given
+    except InputError as error:
+        raise InputError(f"--chat-template: {error}") from None
     return source if "{{" in source or "{%" in source else None
 
 
