@@ -9,7 +9,7 @@ from dryserve.errors import InputError
 from dryserve.workload.draws import Arrivals, ClassColumn, Clients, Speedup
 from dryserve.workload.extras import Outfitter
 from dryserve.workload.limits import BATCH
-from dryserve.workload.reader import Batch, Reader
+from dryserve.workload.reader import Batch
 from dryserve.workload.request import Request, Workload
 from dryserve.workload.spec import WorkloadSpec
 from dryserve.workload.support import Support
@@ -45,16 +45,7 @@ class Surveyed(Workload):
 class Replay(Surveyed):
     """Holds a row back only until no later batch has an earlier one, so a nearly ordered log streams too."""
 
-    def __init__(
-        self,
-        spec: WorkloadSpec,
-        seed: int,
-        survey: RowSurvey | None = None,
-        group: int = 0,
-        support: Support | None = None,
-    ) -> None:
-        support = support or Support()
-        survey = survey or RowSurvey(Reader(spec, support))
+    def __init__(self, spec: WorkloadSpec, seed: int, survey: RowSurvey, group: int, support: Support) -> None:
         images = spec.drawn_images()
         knows_prefixes = bool(survey.knows_prefixes or spec.shared_prefix or (images and images.distinct))
         super().__init__(spec, seed, survey, group, support, knows_prefixes)
