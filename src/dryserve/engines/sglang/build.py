@@ -4,7 +4,6 @@ from dryserve.cache.links import Links
 from dryserve.cache.storage import Storage
 from dryserve.cost.base import Cost
 from dryserve.engines.sglang.decoder import SglangDecoder
-from dryserve.engines.sglang.hicache import TieredSglang
 from dryserve.engines.sglang.hybrid import in_one_pool
 from dryserve.engines.sglang.scheduler import SglangEngine
 from dryserve.engines.sglang.settings import SglangSettings
@@ -34,4 +33,6 @@ class SglangBuilder:
         settings, links = self._settings, self.links()
         if links is None:
             return SglangEngine(replica, results, cost, settings, seed, spans)
+        from dryserve.engines.sglang.hicache import TieredSglang
+
         return TieredSglang(replica, results, cost, settings, seed, spans, links)

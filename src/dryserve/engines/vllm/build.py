@@ -2,7 +2,6 @@
 
 from dryserve.cost.base import Cost
 from dryserve.engines.vllm.decoder import VllmDecoder
-from dryserve.engines.vllm.offloading import OffloadingVllm
 from dryserve.engines.vllm.pipelined import PipelinedVllm
 from dryserve.engines.vllm.scheduler import VllmEngine
 from dryserve.engines.vllm.settings import VllmSettings
@@ -25,6 +24,8 @@ class VllmBuilder:
                 "Give the prefill pool its own command in prefill.serve, and keep the offloading there."
             )
         if settings.host_blocks:
+            from dryserve.engines.vllm.offloading import OffloadingVllm
+
             return OffloadingVllm(replica, results, cost, settings, spans)
         if settings.pipeline_parallel_size > 1:
             return PipelinedVllm(replica, results, cost, settings)
