@@ -25,10 +25,12 @@ def synthetic(requests):
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_an_example_prints_what_python_returns(example, capsys):
     shorter = {"workload.agents.duration_s": 1800} if "week" in example.stem else {}
+    expected = dryserve.simulate(example, shorter).summary
+    capsys.readouterr()  # the first run of a network model says that it compiles it
     assert main(["run", str(example), "--json", *(f"--set={key}={value}" for key, value in shorter.items())]) == 0
     output = capsys.readouterr()
     summary = json.loads(output.out)
-    assert summary == dryserve.simulate(example, shorter).summary
+    assert summary == expected
     assert summary["completed"] > 0 == summary["rejected"]
     assert output.err == ""
 
