@@ -20,7 +20,7 @@ def pattern(name, hosts):
     random = np.random.default_rng(0)
     sources, targets = random.integers(hosts, size=(2, FLOWS))
     starts = np.sort(random.integers(200 * US if name == "poisson" else 1, size=FLOWS))
-    sizes = random.lognormal(11, 2 if name == "poisson" else 1, FLOWS)
+    sizes = random.lognormal(11, {"poisson": 2, "alike": 1e-4}.get(name, 1), FLOWS)
     return list(zip(*(one.tolist() for one in (starts, sources, targets * (name != "incast"), sizes)), strict=True))
 
 
@@ -35,13 +35,13 @@ def errors(flows, topology):
 def test_with_no_tolerance_one_link_at_a_time_gives_the_same_rates(transfers, shape, most):
     topology = Topology(Fabric(**shape), HOSTS)
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"_TOLERANCE": 1e-9, "_PATIENCE": 0, "_RENEWAL": ALL}.items():
+        for name, value in {"_TOLERANCE": 1e-9, "_PATIENCE": 0, "_RENEWAL": ALL, "_LIFETIME": ALL}.items():
             patch.setattr(model, name, value)
         crowded = play(FlowNetwork(topology, most), transfers)
     assert crowded == pytest.approx(play(FlowNetwork(topology, ALL), transfers), abs=1000)
 
 
-@pytest.mark.parametrize("name", ["incast", "all-to-all", "poisson"])
+@pytest.mark.parametrize("name", ["incast", "all-to-all", "alike", "poisson"])
 @pytest.mark.parametrize(
     "keys",
     [

@@ -32,8 +32,7 @@ def _share(state: Any) -> None:
     state.alarms.used = state.changes = 0
     state.crowded = min(state.sending, state.transfers.used) > state.exact_flows
     if state.crowded:
-        levels.enter(state)
-        state.share_at = HORIZON
+        state.share_at = state.now + int(min(state.lifetime * levels.enter(state) + 1, float(HORIZON - state.now)))
     else:
         state.share_at = batch_end(state, first) if state.sending > state.exact_flows and first < HORIZON else first
 

@@ -18,13 +18,16 @@ _LEAST_MEMBERS: Final = 4
 
 
 @compiled
-def enter(state: Any) -> None:
-    """Once everything has been shared out."""
+def enter(state: Any) -> float:
+    """Once everything has been shared out. Returns the flows' mean duration at those rates."""
+    total = 0.0
     for index in range(state.flows.used):
         flow = at(state.flows, index)
         if flow.transfer:
             flow.alarm = flow.end
             push(state.alarms, flow.end, index)
+            total += flow.end - at(state.transfers, flow.transfer).start
+    return float(total / state.sending)
 
 
 @compiled

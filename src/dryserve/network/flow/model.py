@@ -10,9 +10,10 @@ EXACT_FLOWS = 128
 _BATCH = 0.04
 # but after the first of them for no more than this share of the duration of any transfer.
 _PATIENCE = 0.008
-_TOLERANCE = 0.008  # in a crowd, a link is shared again once it is over or under full by this share
+_TOLERANCE = 0.018  # in a crowd, the most by which a link may be over or under full until it is shared again
 # All links are, once this share of the flows has started or ended: sooner where that also lets routes adapt.
 _RENEWAL, _REROUTING = 0.25, 0.08
+_LIFETIME = 0.02  # and after this share of their mean duration, so that no small error lasts
 _DRAWS = 12  # routes that a piece of a flow may choose among on a dragonfly, besides its home
 _DETOUR_PENALTY = 1.1  # small, since a flow goes at the pace of its most loaded link
 
@@ -23,6 +24,7 @@ class FlowNetwork(KernelNetwork):
         state = kind(near_delay=topology.near_delay, far_delay=topology.far_delay, share_at=HORIZON)
         state.exact_flows, state.batch, state.patience = exact_flows, _BATCH, _PATIENCE
         state.tolerance, state.renewal = _TOLERANCE, _REROUTING if topology.grouped and topology.sprays else _RENEWAL
+        state.lifetime = _LIFETIME
         super().__init__("flow", state, topology)
         self._stand_ins = _stand_ins(topology)
         rates = list(topology.rates)

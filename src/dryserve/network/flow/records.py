@@ -17,7 +17,7 @@ _LINK = "first last end unsettled", "rate carried load spare rising level slack"
 # `transfer` is 0 once it has left. `rate` is 0 until it has its share, and `left` is as of `since`.
 _FLOW = "transfer hops", "since end alarm", "size left rate weight"
 _LARGE = "near_delay far_delay width exact_flows sending joined share_at crowded changes"
-_REAL = "batch patience tolerance renewal"
+_REAL = "batch patience tolerance renewal lifetime"
 _TABLES = {
     **dict.fromkeys(("members", "busy", "sprayed", "bins"), INDEX),
     **dict.fromkeys(("offers", "alarms"), TIMER),

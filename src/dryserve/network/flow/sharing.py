@@ -12,7 +12,7 @@ from dryserve.network.kernels.parts import earliest, pop, push
 from dryserve.network.kernels.records import HORIZON
 
 _TIE: Final = 1 << 20  # shares that differ by so few last places are equal
-_COSTLY_FLOWS: Final = 100  # a link with fewer is cheap to share, and is kept closer to full
+_COSTLY_FLOWS: Final = 150  # a link with fewer is cheap to share, and is kept closer to full
 
 
 @compiled
@@ -102,7 +102,7 @@ def _offer(link: Any) -> int:
 @compiled
 def set_level(state: Any, link: Any, level: float, shared: float) -> None:
     """The flows that it holds back have `shared` together. The less that is, the more a drift changes their rates."""
-    tolerance = state.tolerance * min(max((link.last - link.first) / _COSTLY_FLOWS, 0.25), 1.0)
+    tolerance = state.tolerance * min(max((link.last - link.first) / _COSTLY_FLOWS, 0.3), 1.0)
     link.level, link.slack = level, tolerance * sqrt(max(shared, 0.0) * link.rate)
 
 
