@@ -1,19 +1,25 @@
 """The flow model with so many transfers in flight that it shares one link at a time."""
 
+from random import Random
+
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from network.fabrics import HOSTS, play, shapes, transfers
+from network.fabrics import play
 
 from dryserve.network.flow import model
 from dryserve.network.flow.model import FlowNetwork
-from dryserve.network.keys.fabric import Fabric, Link
+from dryserve.network.keys.fabric import Fabric, Link, SlowLink
 from dryserve.network.topologies.clos import Topology
 from dryserve.units import US
 
 ALL = 1 << 30
 FLOWS = 1500
+SHAPES = {
+    "star": {},
+    "ecmp": {"oversubscription": 4, "slow_links": (SlowLink(host=1, gbps=100),)},
+    "spray": {"routing": "spray", "failed_links": (Link(leaf=0, spine=1),)},
+    "dragonfly": {"routing": "minimal"},
+}
 
 
 def pattern(name, hosts):
@@ -31,29 +37,32 @@ def errors(flows, topology):
     return crowded / exact - 1
 
 
-@given(transfers, shapes, st.integers(0, 3))
-def test_with_no_tolerance_one_link_at_a_time_gives_the_same_rates(transfers, shape, most):
-    topology = Topology(Fabric(**shape), HOSTS)
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"_TOLERANCE": 1e-9, "_PATIENCE": 0, "_RENEWAL": ALL, "_LIFETIME": ALL}.items():
-            patch.setattr(model, name, value)
-        crowded = play(FlowNetwork(topology, most), transfers)
-    assert crowded == pytest.approx(play(FlowNetwork(topology, ALL), transfers), abs=1000)
+def test_with_no_tolerance_one_link_at_a_time_gives_the_same_rates(monkeypatch):
+    """Many flows start and end together, so that links fall idle between two sharings."""
+    monkeypatch.setattr(model, "_TOLERANCE", 1e-9)
+    monkeypatch.setattr(model, "_PATIENCE", 0)
+    for dice in map(Random, range(200)):
+        hosts = dice.choice([8, 16, 40, 72])
+        topology = Topology(Fabric(**dice.choice(list(SHAPES.values()))), hosts)
+        flows = sorted(
+            (
+                dice.choice([0, dice.randrange(100 * US), dice.randrange(5) * 20 * US]),
+                dice.randrange(hosts),
+                dice.randrange(hosts),
+                dice.choice([0, 1000, 50_000, dice.randrange(10**6)]),
+            )
+            for _ in range(dice.choice([20, 100, 300]))
+        )
+        monkeypatch.setattr(model, "_LIFETIME", dice.choice([0.02, ALL]))
+        monkeypatch.setattr(model, "_RENEWAL", dice.choice([0.25, ALL]))
+        crowded = play(FlowNetwork(topology, dice.choice([0, 3, 20])), flows)
+        assert crowded == pytest.approx(play(FlowNetwork(topology, ALL), flows), abs=1000)
 
 
 @pytest.mark.parametrize("name", ["incast", "all-to-all", "alike", "poisson"])
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {},
-        {"oversubscription": 2},
-        {"routing": "spray", "failed_links": (Link(leaf=0, spine=1),)},
-        {"routing": "minimal"},
-    ],
-    ids=["star", "ecmp", "spray", "dragonfly"],
-)
-def test_all_but_one_flow_in_a_hundred_are_within_a_hundredth(name, keys):
-    off = abs(errors(pattern(name, 32), Topology(Fabric(**keys), 32)))
+@pytest.mark.parametrize("shape", SHAPES)
+def test_all_but_one_flow_in_a_hundred_are_within_a_hundredth(name, shape):
+    off = abs(errors(pattern(name, 32), Topology(Fabric(**SHAPES[shape]), 32)))
     assert 0 < np.quantile(off, 0.99) < 0.01
 
 

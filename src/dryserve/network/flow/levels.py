@@ -62,7 +62,7 @@ def _enlist(state: Any, number: int, index: int) -> None:
     if not link.end:
         at(state.busy, state.busy.used).value = number
         state.busy.used += 1
-        link.spare, link.level, link.slack = link.rate, NOT_FULL, 0.0
+        link.spare, link.level, link.slack, link.unsettled = link.rate, NOT_FULL, 0.0, 0
     if link.last == link.end:  # its list moves to where it has room to double
         first, count = state.members.used, link.last - link.first
         for place in range(count):

@@ -16,6 +16,7 @@ from dryserve.network.base import Network
 from dryserve.network.collectives.exchange import Use
 from dryserve.network.keys.fabric import Fabric
 from dryserve.network.keys.scale_up import Wiring
+from dryserve.network.shared.goal import GoalTrace
 from dryserve.network.shared.ledger import Ledger
 from dryserve.network.shared.samples import Samples
 from dryserve.network.shared.sites import DRAWS, Burst, Job, Near, Site, Step
@@ -28,18 +29,8 @@ _WARM_EXCHANGES, _WARM_BYTES = 32_768, 1 << 37
 _RECOVERY = 10 * SECOND  # on a wire that is idle for this long, every rate has recovered
 
 
-class Watcher:
-    """Hears of everything that would cross the fabric, whether it is simulated or not."""
-
-    def job(self, job: Job, start: int, end: int) -> None:
-        raise NotImplementedError
-
-    def transfer(self, sources: Sequence[int], targets: Sequence[int], sizes: Sequence[float], start: int) -> None:
-        raise NotImplementedError
-
-
 class SharedFabric(Network):
-    def __init__(self, fabric: Fabric, topology: Topology, network: Network, watcher: Watcher | None = None) -> None:
+    def __init__(self, fabric: Fabric, topology: Topology, network: Network, goal: GoalTrace | None = None) -> None:
         self.topology = topology
         self.wire = Wire(network, fabric.background)
         self.ledger = Ledger()
@@ -48,7 +39,7 @@ class SharedFabric(Network):
         self._reuse = fabric.reuse
         self._stateful = fabric.chosen_model == "packet" and fabric.chosen_transport == "dcqcn"
         self._lossy = fabric.chosen_model == "packet" and not fabric.pauses
-        self._watcher = watcher
+        self._goal = goal
         self._background = {
             resource for flow in fabric.background for resource in topology.resources((flow.source, flow.target))
         }
@@ -169,8 +160,8 @@ class SharedFabric(Network):
         self._sending[self.wire.start(sources, targets, sizes, near, floor)] = sent
         self.ledger.add_near(near)
         self.ledger.add_flows(sources, targets, sizes)
-        if self._watcher:
-            self._watcher.transfer(sources, targets, sizes, self.now)
+        if self._goal:
+            self._goal.transfer(sources, targets, sizes, self.now)
 
     # A job's way through its site.
 
@@ -197,8 +188,8 @@ class SharedFabric(Network):
         self._jobs -= 1
         self._live -= 1
         self.ledger.add_job(job, self.now - job.ready_at)
-        if self._watcher:
-            self._watcher.job(job, job.ready_at, self.now)
+        if self._goal:
+            self._goal.job(job, job.ready_at, self.now)
         if site.following:
             self._enqueue(Job(job.step, job.stage + 1, site.following, self.now))
         else:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from dryserve.network.shared.fabric import Watcher
 from dryserve.network.shared.sites import DRAWS, Burst, Job
 from dryserve.units import NS
 
@@ -32,8 +31,11 @@ class _Thread:
         return label
 
 
-class GoalTrace(Watcher):
-    """Idle time is a calc as long as it was in the run, so the trace keeps the run's pace on the same fabric."""
+class GoalTrace:
+    """Hears of everything that would cross the fabric, whether it is simulated or not.
+
+    Idle time is a calc as long as it was in the run, so the trace keeps the run's pace on the same fabric.
+    """
 
     def __init__(self) -> None:
         self.hosts = 0
