@@ -49,7 +49,7 @@ class LeastLoaded(Router):
         self._loads.remove(replica.number)
 
     def _least_loaded(self) -> int:
-        return self._dice.number_in(self._loads.replicas[self._loads.costs[0]])
+        return self._dice.number_in(self._loads.replicas[0])
 
     def _take(self, number: int) -> Replica:
         replica = self.by_number[number]

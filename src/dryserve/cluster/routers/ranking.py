@@ -3,12 +3,28 @@
 A set of replicas is an int with a bit for each one's number. Sets of a thousand then meet in one operation.
 """
 
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from math import inf
+from typing import Final
+
+_LOOK_UPS_A_STEP: Final = 8  # so many replicas are looked up in the time that it takes to meet two sets
 
 
 def only(number: int) -> int:
     return 1 << number
+
+
+def _numbers(replicas: int) -> list[int]:
+    numbers = []
+    data: bytes = replicas.to_bytes((replicas.bit_length() + 7) >> 3, "little")
+    for at in range(len(data)):
+        byte, number = data[at], at << 3
+        while byte:
+            if byte & 1:
+                numbers.append(number)
+            byte >>= 1
+            number += 1
+    return numbers
 
 
 class Cheapest:
@@ -29,39 +45,40 @@ class Cheapest:
 class Ranking:
     def __init__(self) -> None:
         self.costs: list[float] = []  # rising, each once
-        self.replicas: dict[float, int] = {}  # the set at each cost
+        self.replicas: list[int] = []  # the set at each of them
         self._cost_of: dict[int, float] = {}
 
     def place(self, number: int, cost: float) -> None:
         self.remove(number)
         self._cost_of[number] = cost
-        others = self.replicas.get(cost, 0)
-        self.replicas[cost] = others | only(number)
-        if not others:
-            insort(self.costs, cost)
+        at = bisect_left(self.costs, cost)
+        if at < len(self.costs) and self.costs[at] == cost:
+            self.replicas[at] |= only(number)
+        else:
+            self.costs.insert(at, cost)
+            self.replicas.insert(at, only(number))
 
     def remove(self, number: int) -> None:
         cost = self._cost_of.pop(number, None)
         if cost is None:
             return
-        others = self.replicas.pop(cost) ^ only(number)
-        if others:
-            self.replicas[cost] = others
-        else:
-            del self.costs[bisect_left(self.costs, cost)]
+        at = bisect_left(self.costs, cost)
+        self.replicas[at] ^= only(number)
+        if not self.replicas[at]:
+            self.costs.pop(at)
+            self.replicas.pop(at)
 
     def cheapest(self, among: int, floor: float = -inf) -> Cheapest:
         """None of them costs less than `floor`. A large set is soon met from the top, and a small one is looked up."""
         found = Cheapest()
         count = among.bit_count()
-        if count * count <= len(self.costs):
-            while among:
-                number = among.bit_length() - 1
-                among ^= only(number)
-                found.offer(only(number), self._cost_of[number])
-            return found
+        if count * count <= _LOOK_UPS_A_STEP * len(self.costs):
+            lowest = inf
+            for number in _numbers(among):
+                lowest = min(lowest, self._cost_of[number])
+            floor = lowest
         for at in range(bisect_left(self.costs, floor), len(self.costs)):
-            found.offer(self.replicas[self.costs[at]] & among, self.costs[at])
+            found.offer(self.replicas[at] & among, self.costs[at])
             if found.replicas:
                 break
         return found
