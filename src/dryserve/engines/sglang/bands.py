@@ -38,14 +38,16 @@ class Band:
     def first(self) -> SglangSequence:
         return request_at(self.members.at(0))
 
-    def last(self) -> SglangSequence:
-        return request_at(self.members.last())
-
     def settled(self) -> bool:
         return self.branch is not None and self.branch[3] == SETTLED
 
     def in_queue(self, member: Place) -> Place:
         return SORTED, self.tier, max(member[0] - self.matched, 1), member[1], member[2]
+
+    def last_before(self, place: Place) -> Place:
+        """In the queue. It is the first member's, if none comes before."""
+        before = bisect_left(range(self.members.size), place, key=lambda at: self.in_queue(self.members.at(at)))
+        return self.in_queue(self.members.at(max(before - 1, 0)))
 
 
 class BandedQueue(WaitingQueue):
@@ -132,13 +134,20 @@ class BandedQueue(WaitingQueue):
     def _visits(self) -> list[SglangSequence]:
         """The members whose matches leave a trace, in the queue's order."""
         crowded = [band for band in self._bands if band.members.size > 1]
-        visits = [band.first() for band in self._bands]
-        if crowded and isinstance(self._cache, WindowCache):
-            # Half of a node keeps the window's recency from before the split, so the last use before that counts too.
-            splits = [self.place(one) for one in visits if self._cache.splits(one.runs, one.known() - one.lag)]
-            visits.extend([_last_before(band, place) for place in splits for band in crowded])
-        visits.extend([band.last() for band in crowded])
-        return sorted(dict.fromkeys(visits), key=self.place)
+        places = [band.in_queue(band.members.at(0)) for band in self._bands]
+        splits = self._splitting(places) if crowded else []
+        places.extend([band.in_queue(band.members.last()) for band in crowded])
+        if splits:
+            places = list({*places, *[band.last_before(place) for place in splits for band in crowded]})
+        places.sort()
+        return requests_at(places)
+
+    def _splitting(self, places: list[Place]) -> list[Place]:
+        """Half of a node keeps its window's recency from before a split, so the last use before that counts too."""
+        cache = self._cache
+        if not isinstance(cache, WindowCache):
+            return []
+        return [self.place(one) for one in requests_at(places) if cache.splits(one.runs, one.known() - one.lag)]
 
     def _branch_at(self, sequence: SglangSequence, own: Run | None, kind: int = _OWN) -> None:
         """Let a request that is alone be joined by those that leave its text where `own` does, or else end with it."""
@@ -162,7 +171,8 @@ class BandedQueue(WaitingQueue):
 
     def _merge_alike(self) -> None:
         alike: dict[tuple[int, Branch], Band] = {}
-        for band in list(self._bands):
+        bands = list(self._bands)
+        for band in bands:
             if band.branch is None:
                 continue
             key = int(band.tier), band.branch
@@ -172,6 +182,8 @@ class BandedQueue(WaitingQueue):
                 del self._bands[smaller]
                 for member in smaller.members.first(smaller.members.size):
                     self._join(request_at(member), alike[key], member)
+        if len(self._bands) < len(bands):  # a dict is as slow to go through as when it was largest
+            self._bands = dict.fromkeys(self._bands)
 
     def _join(self, sequence: SglangSequence, band: Band, place: Place) -> None:
         sequence.place = place
@@ -199,10 +211,3 @@ class BandedQueue(WaitingQueue):
             del self._owners[own][sequence]
             if not self._owners[own]:
                 del self._owners[own]
-
-
-def _last_before(band: Band, place: Place) -> SglangSequence:
-    """Or else its first."""
-    members = band.members
-    before = bisect_left(range(members.size), place, key=lambda at: band.in_queue(members.at(at)))
-    return request_at(members.at(max(before - 1, 0)))

@@ -18,7 +18,7 @@ MOST_MATCHES: Final = 128
 SORTED: Final = 0  # a place begins with one of these two
 NEW: Final = 1
 _REFRESH_INTERVAL: Final = 32
-_READ_AHEAD: Final = 4
+_READ_AHEAD: Final = 8
 
 
 class WaitingQueue:
