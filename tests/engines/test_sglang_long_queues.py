@@ -9,6 +9,7 @@ from rig import Rig, sglang
 
 from dryserve.cache.eviction import Lru
 from dryserve.cache.radix import RadixCache
+from dryserve.cache.window_tree import WindowCache
 from dryserve.engines.features.settings import Features, Lora, Speculation
 from dryserve.engines.sglang import line, scheduler
 from dryserve.engines.sglang.depth_first import depth_first
@@ -231,3 +232,34 @@ def test_a_long_random_queue_gives_each_request_each_place_as_often(adapters):
     for counts in places:
         assert len(counts) == 200
         assert sum((count - 20) ** 2 / 20 for count in counts.values()) < 270  # chi-squared, 199 degrees of freedom
+
+
+def window_recency(make_queue, seed):
+    """Prefixes are cached under waiting requests, some without their first keys, and the next sort splits them."""
+    draw, cache = Random(seed), WindowCache(9999, 1, Lru(), 9999, 8)
+    queue = make_queue(cache, sglang(schedule_policy="shortest-prefill-first"), 0)
+    prefixes = [Run(), Run()]
+
+    def insert(tokens, dropped):
+        for prefix in prefixes:
+            cache.lock(cache.root)
+            cache.unlock(cache.insert_window([prefix], tokens, cache.root, dropped, 0))
+
+    insert(36, 0)
+    for index in range(16):
+        shared, shortest = draw.choice([(44, 80), (58, 60), (58, 60)])
+        request = Request(index, 0, Run(draw.choice(prefixes), shared), shortest + draw.randrange(40), 1, 1)
+        queue.add(SglangSequence(request, 0, 1, cache.root))
+        queue.sort([])
+    insert(70, 40)
+    queue.sort([])
+    order, node = [], cache.oldest
+    while node is not None:
+        order.append((prefixes.index(node.text), node.end))
+        node = node.newer
+    return order
+
+
+def test_windows_are_as_recent_as_if_every_request_had_been_matched():
+    for seed in range(60):
+        assert window_recency(waiting_queue, seed) == window_recency(PlainQueue, seed)
