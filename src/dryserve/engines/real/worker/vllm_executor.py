@@ -30,6 +30,12 @@ class Answer:
     def token_after(self, context: int) -> int:
         return self.first_token + context
 
+    def verify(self, drafts: int) -> list[int]:
+        """The drafts that are accepted, and the token after them."""
+        known, generated = self.known, self.known - self.request.num_prompt_tokens
+        self.known += 1 + (min(drafts, self.accepted[generated]) if generated < len(self.accepted) else 0)
+        return [self.token_after(context) for context in range(known, self.known)]
+
 
 class _Result:
     """The future of a step. Time passes when the engine waits for it."""
@@ -77,22 +83,18 @@ class SimulatedExecutor(Executor):
             answer = answers[name]
             context = computed[name] + tokens
             rows += (answer.id, tokens, context)
-            sampled.append(self._sample(answer, len(drafts.get(name, ()))) if context >= answer.prefill else [])
+            if context < answer.prefill:
+                sampled.append([])
+            elif name in drafts and answer.known > answer.prefill:  # those in a request's first step are padding
+                sampled.append(answer.verify(len(drafts[name])))
+            else:
+                sampled.append([answer.token_after(answer.known)])
+                answer.known += 1
         names = list(scheduler_output.num_scheduled_tokens)
         places = dict(zip(names, range(len(names)), strict=True))
         output = ModelRunnerOutput(req_ids=names, req_id_to_index=places, sampled_token_ids=sampled)
         self._launched = _Result(self, self._launch(rows, scheduler_output, output), output)
         return self._launched if non_block else self._launched.result()
-
-    def _sample(self, answer: Answer, drafts: int) -> list[int]:
-        """Drafts in a request's first step are padding."""
-        known = answer.known
-        answer.known += 1 + (min(drafts, self._accepted(answer)) if drafts and known > answer.prefill else 0)
-        return [answer.token_after(context) for context in range(known, answer.known)]
-
-    def _accepted(self, answer: Answer) -> int:
-        generated: int = answer.known - answer.request.num_prompt_tokens
-        return answer.accepted[generated] if generated < len(answer.accepted) else 0
 
     def take_draft_token_ids(self) -> Any:
         """Under async scheduling, vLLM asks only to check them against a grammar, which allows all."""
