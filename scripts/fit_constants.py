@@ -21,12 +21,13 @@ SPREADS = {
     },
     "formats": {
         "bandwidth": 0.04, "matmul": 0.08, "expert_bandwidth": 0.03, "expert_matmul": 0.12, "routing_us": 0.4,
-        "kernels": 0.12,
+        "kernels": 0.12, "expert_sm_tflops": 0.12,
     },
     "kernels": {
         "ridge": 0.1, "expert_ridge": 0.15, "expert_independence": 0.06, "block_kernels": 0.25, "latent_kernels": 0.5,
         "sampling_kernels": 0.5, "fused_kernels": 0.3, "elementwise": 0.1, "logit_bytes": 0.4, "head_ns": 0.3,
         "latent_attention": 0.2, "expert_skew": 0.7, "expert_padding": 0.4, "narrow_width": 0.4, "piece_us": 0.6,
+        "sm_gb_s": 0.25, "split_kernels": 0.2, "launch_spread": 0.6,
     },
     "early": {"latent_serial": 0.8, "ring_latency": 0.5},
     "engines": {
@@ -59,7 +60,9 @@ class Space:
                 if section in ("kernels", "early"):
                     columns.append({(section, name): spread})
                     continue
-                owners = [owner for owner in self.prior[section] if owner != "16-bit"]
+                owners = [
+                    owner for owner, values in self.prior[section].items() if owner != "16-bit" and name in values
+                ]
                 own, common = (1, 0.5) if section == "formats" else (0.6, 1)
                 columns += [{(section, owner, name): own * spread} for owner in owners]
                 columns.append({(section, owner, name): common * spread for owner in owners})

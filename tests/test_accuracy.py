@@ -29,7 +29,7 @@ def test_a_recorded_run_replays_within_a_tenth(shared, name):
     assert {metric: summary[metric] for metric in measured} == pytest.approx(measured, rel=0.1)
 
 
-def test_only_a_known_constant_lies_far_from_its_prior():
+def test_no_constant_lies_far_from_its_prior():
     def leaves(table, path=()):
         for name, value in table.items():
             yield from leaves(value, (*path, name)) if isinstance(value, dict) else [((*path, name), value)]
@@ -40,5 +40,4 @@ def test_only_a_known_constant_lies_far_from_its_prior():
     )
     assert fitted.keys() == priors.keys()
     far = [path for path, prior in priors.items() if fitted[path] != prior and not 0.2 < fitted[path] / prior < 5]
-    # docs/accuracy.md names it as a weakness.
-    assert far == [("engines", engine, "gap_request_us") for engine in ("vllm", "sglang")]
+    assert far == []

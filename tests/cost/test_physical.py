@@ -118,7 +118,7 @@ def test_decode_attention_reads_the_cache():
     reading = 131072 / (3350e9 * default_constants().generations["hopper"].kv_bandwidth) * SECOND
     assert reading < slope(cost()) < 1.05 * reading
     assert slope(cost(tp=2)) == pytest.approx(slope(cost()) / 2, rel=0.01)
-    assert 0.5 < slope(cost(flags="--kv-cache-dtype fp8")) / slope(cost()) < 0.65
+    assert 0.5 < slope(cost(gpu="b200", flags="--kv-cache-dtype fp8")) / slope(cost(gpu="b200")) < 0.65
 
 
 def test_a_window_stops_the_growth():
@@ -277,3 +277,41 @@ def test_a_compilation_config_is_modelled_only_in_what_is_read():
 
     assert unmodelled("cudagraph_mode FULL") == []
     assert unmodelled("pass_config.enable_sp true") == ["--compilation-config"]
+
+
+def test_launches_wait_for_the_slowest_rank():
+    two, eight = (seconds(cost(tp=tp, flags="--enforce-eager"), (1, 1)) for tp in (2, 8))
+    assert 1.03 < eight / two < 1.3
+
+
+@pytest.mark.parametrize(("engine", "before", "since"), [("vllm", "0.10.2", "0.11.0"), ("sglang", "0.5.10", "0.5.11")])
+def test_older_all_reduces_do_not_add_up_in_the_switches(engine, before, since):
+    def all_reduce(tp, version):
+        priced = cost(tp=tp, version=version, engine=engine)
+        return priced.traffic([batch(priced, [(512, 512)])])[0].exchange.seconds
+
+    assert all_reduce(8, before) > 1.15 * all_reduce(8, since)
+    assert all_reduce(2, before) == all_reduce(2, since)
+
+
+def test_an_8_bit_cache_gains_less_on_hopper():
+    def gain(gpu):
+        wide, narrow = (cost(gpu=gpu, flags=flags) for flags in ("", "--kv-cache-dtype fp8"))
+        return wide.gpu_time(batch(wide, [(1, 2000)] * 64))[1] / narrow.gpu_time(batch(narrow, [(1, 2000)] * 64))[1]
+
+    assert 1 < gain("h100-sxm") < 1.7 < 1.9 < gain("b200")
+
+
+def test_a_norm_over_all_heads_needs_an_all_reduce_of_its_own():
+    priced = cost("MiniMax-M2", "b200", 4)
+    uses = priced.traffic([batch(priced, [(1, 1)] * 16)])
+    reduced = [(use.count, use.exchange.size) for use in uses if use.exchange.name == "all-reduce"]
+    assert reduced == [(2 * 62, 16 * 3072 * 2), (62, 16 * 8)]
+
+
+def test_compiling_fuses_the_quantising_of_fp8_inputs():
+    def slowdown(flags):
+        compiled, eager = (cost(flags=f"{flags} {more}") for more in ("", "--enforce-eager"))
+        return seconds(eager, (8192, 8192)) / seconds(compiled, (8192, 8192))
+
+    assert slowdown("--quantization fp8") > 1.05 > 1 == slowdown("")

@@ -86,7 +86,8 @@ class _Rates:
         """For one key, which takes `read` to fetch."""
         kernels, kind = self._kernels, group.attention
         queries = kind.heads / self._tp / kv_heads(group, self._tp)
-        rows = max(queries * tokens, kernels.reach.query_rows)
+        narrow = self._kv_bits < 16 and isinstance(kind, GroupedAttention)
+        rows = max(queries * tokens, kernels.reach.narrow_rows if narrow else kernels.reach.query_rows)
         if mixed and isinstance(kind, GroupedAttention):
             rows = max(rows, kernels.reach.mixed_rows)
             if self._kv_bits == 16:  # an 8-bit cache needs another library, which keeps decodes apart

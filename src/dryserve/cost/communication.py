@@ -1,13 +1,15 @@
 """The collectives of a forward pass: what a step pays for them, and what it puts on a fabric."""
 
+from functools import partial
 from math import log2
 
-from dryserve.catalog.model import MoeMlp, NoMlp
+from dryserve.catalog.model import GroupedAttention, MoeMlp, NoMlp
 from dryserve.cost.kernels import Kernels
 from dryserve.cost.setup import Setup
 from dryserve.network.collectives.analytic import Collectives
 from dryserve.network.collectives.exchange import Use
 
+_VARIANCE_BYTES = 8  # of a token's queries and of its keys, in 32 bits
 _UNSYNCHRONISED = ("hand-off", "dispatch", "combine")  # DeepEP's measured times have the wait in them
 
 
@@ -21,10 +23,23 @@ class Communication:
         self._token_bytes = model.hidden * kernels.value_bytes
         self._logit_bytes = model.vocab * kernels.value_bytes
         tp, everyone = execution.attention_tp, execution.attention_tp * execution.dp
-        links = kernels.age.ring_latency, kernels.reach.link_time, execution.link_us, execution.custom_all_reduce
-        self._own = Collectives(node, tp, *links)
-        self._all = self._own if everyone == tp else Collectives(node, everyone, *links)
+        among = partial(
+            Collectives,
+            node,
+            ring_latency=kernels.age.ring_latency,
+            link_time=kernels.reach.link_time,
+            link_us=execution.link_us,
+            custom=execution.custom_all_reduce,
+            multicast=execution.multicast,
+        )
+        self._own = among(tp)
+        self._all = self._own if everyone == tp else among(everyone)
         self._reduced = sum(group.count for group in model.groups if group.attention.heads)
+        self._normed = sum(
+            group.count
+            for group in model.groups
+            if isinstance(group.attention, GroupedAttention) and group.attention.joint_norm
+        )
         self._gathered = self._scattered = 0
         for group in model.groups:
             if isinstance(group.mlp, NoMlp):
@@ -46,6 +61,9 @@ class Communication:
         uses = []
         if execution.attention_tp > 1 and self._reduced:
             uses.append(Use(self._own.all_reduce(size), parts * self._reduced, execution.dp))
+        if execution.attention_tp > 1 and self._normed:
+            variances = self._own.all_reduce(tokens * _VARIANCE_BYTES / parts)
+            uses.append(Use(variances, parts * self._normed, execution.dp))
         if execution.attention_tp > 1 and self._scattered:  # attention's sum is scattered, and gathered after the MLP
             uses.append(Use(self._own.reduce_scatter(size), parts * self._scattered, execution.dp))
             uses.append(Use(self._own.all_gather(size), parts * self._scattered, execution.dp))

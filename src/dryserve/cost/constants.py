@@ -26,6 +26,7 @@ class GenerationConstants(Struct, frozen=True):
     unpack_rate: float  # billions of weights that one SM widens to 16 bits in a second
     watts_per_tflop: float  # of the GPU on which the shares of FLOPs were measured
     query_rows: int  # a decode's query heads for one KV head are padded to this many
+    narrow_rows: int  # the same over a cache of fewer than 16 bits
     mixed_rows: int  # the same in a batch with prefills, whose kernel the decodes may share
     mixed_head_rows: float  # or there each query head to this many, in a kernel that does not pack them
     softmax_dim: int  # with narrower heads the softmax sets the pace of attention, not the products
@@ -43,7 +44,9 @@ class FormatConstants(Struct, frozen=True):
     expert_matmul: float
     routing_us: float  # more than the generation's
     kernels: float  # for each product, with the quantising of its input
+    expert_sm_tflops: float = 0  # the most that one SM reaches, where its plain cores scale or unpack the experts
     unpacks: bool = False  # whether the weights are widened, and multiplied in 16 bits
+    fused: bool = False  # whether the kernel before a product quantises its input
 
 
 class KernelConstants(Struct, frozen=True):
@@ -54,6 +57,9 @@ class KernelConstants(Struct, frozen=True):
     sampling_kernels: float  # once a step: the embedding, the last norm, sampling
     fused_kernels: float  # saved by fusing an all-reduce with the norm after it
     elementwise: float  # the share of memory bandwidth that norms, activations and copies reach
+    sm_gb_s: float  # the most that they move through one SM
+    input_ns: float  # for each input of a product whose few tiles leave SMs idle
+    split_kernels: float  # the most that this adds, since the inputs can be split among SMs
     logit_bytes: float  # moved for each logit, to widen, normalise and sample it
     head_ns: float  # to start attention for one KV head of one request
     serial_ns: float  # for each key of a decode, however few others there are
@@ -64,6 +70,7 @@ class KernelConstants(Struct, frozen=True):
     expert_padding: float  # rows wasted in the last tile of each expert
     narrow_width: float  # an expert this wide on a rank reaches half the FLOPs of a wide one
     piece_us: float  # the GPU's pause between two pieces of a piecewise graph
+    launch_spread: float  # the standard deviation of the ranks' times to launch a step, against their mean
     memory_kinds: dict[str, float]  # factors on the generation's shares of bandwidth
 
 
@@ -88,6 +95,7 @@ class EngineConstants(Struct, frozen=True):
     latency_us: float  # the way to the scheduler, and the first token's way back
     stream_us: float  # more for each other stream that the API server and the client are serving
     tuned_since: str
+    multicast_since: str  # the first release whose own all-reduce adds up in the switches
 
 
 class Constants(Struct, frozen=True):

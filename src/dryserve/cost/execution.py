@@ -39,8 +39,10 @@ class Execution(Struct, frozen=True, kw_only=True):
     pp: int = 1
     moe: MoeSettings = MoeSettings()
     graphs: Graphs = Graphs()
+    compiled: bool = False  # by torch.compile, which fuses small kernels
     fused_all_reduce: bool = False
     custom_all_reduce: bool = True  # the engine's own, for small messages inside a node
+    multicast: bool = True  # whether that adds up in the switches, where they can
     link_us: float = 1  # the latency of one link between nodes
     stream_interval: int = 1
     api_servers: int = 1

@@ -3,6 +3,8 @@
 from math import sqrt
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from dryserve.catalog.hardware import Gpu
 from dryserve.catalog.model import Attention, Matrix, Model, Precision
 from dryserve.cost.constants import Constants, EarlyConstants, FormatConstants
@@ -13,7 +15,9 @@ if TYPE_CHECKING:
     from dryserve.network.moe.experts import Placement
 
 _POWER_EXPONENT = 0.5  # the voltage rises with the clock, so power grows about as the clock's square
+_TILE = 128  # rows and columns of a product that one SM works out at a time
 _TUNED = EarlyConstants(1, 1)
+_USUAL_SMS = 132  # where a data sheet gives none, and little depends on them
 _UNPACK_RIDGE = 6  # unpacking goes on while weights are read, so the slower sets the pace
 
 
@@ -34,11 +38,17 @@ def _norm(first: float, second: float, order: float) -> float:
 class Kernels:
     """A kernel takes its floor, plus its memory traffic and its arithmetic, which mostly overlap."""
 
-    def __init__(self, gpu: Gpu, model: Model, constants: Constants, scales: Scales, early: bool) -> None:
+    def __init__(
+        self, gpu: Gpu, model: Model, constants: Constants, scales: Scales, early: bool, compiled: bool = False
+    ) -> None:
         activations = model.dtype
-        self._fp8 = "fp8-blocks" if model.has_experts else "8-bit"  # how such checkpoints are usually scaled
+        # FP8 checkpoints with experts usually have block scales, and the others tensor or channel scales.
+        self._fp8 = "fp8-blocks" if model.has_experts else "fp8-fused" if compiled else "8-bit"
         self._gpu = gpu
         self._formats = constants.formats
+        if compiled:  # the norm or activation before a product then quantises its input, unless scales are by block
+            apart = constants.formats["8-bit"]
+            self._formats = self._formats | {"fp8-fused": structs.replace(apart, kernels=apart.kernels - 1, fused=True)}
         self._scales = scales
         self.kinds = constants.kernels
         self.reach = reach = constants.generations[gpu.generation]
@@ -48,6 +58,9 @@ class Kernels:
         self.floor = reach.kernel_us * self.microsecond
         sheet = gpu.bandwidth_gb_s * 1e9 * self.kinds.memory_kinds.get(gpu.memory_kind, 1)
         self._bandwidth = sheet / scales.memory
+        self._copy_bandwidth = self._limited(
+            self._bandwidth * self.kinds.elementwise, self.kinds.sm_gb_s * 1e9 / scales.memory
+        )
         self.kv_bandwidth = sheet * reach.kv_bandwidth
         # Tensor cores at full rate draw more than most GPUs may, so the power limit sets their clock.
         self._power = (gpu.watts / gpu.bf16_tflops / reach.watts_per_tflop) ** _POWER_EXPONENT if gpu.watts else 1
@@ -57,7 +70,7 @@ class Kernels:
         return _norm(memory, arithmetic, self.kinds.ridge)
 
     def elementwise(self, size: float) -> float:
-        return size / (self._bandwidth * self.kinds.elementwise)
+        return size / self._copy_bandwidth
 
     def prefill_flops(self, kind: Attention, tp: int) -> float:
         """For a query and a key. With narrow heads the softmax sets the pace, as if they were wider."""
@@ -84,7 +97,9 @@ class Kernels:
         memory = self._read(size, precision, kind, self.reach.bandwidth * kind.bandwidth)
         memory += tokens * (matrix.inputs + matrix.outputs) * self.value_bytes / self._bandwidth
         flops *= self._share(self.reach.matmul * kind.matmul)
-        return kind.kernels * self.floor + self.overlap(memory, 2 * tokens * size / flops)
+        floors = kind.kernels * self.floor + self._splitting(matrix, tokens)
+        quantising = self._quantising(precision, kind, tokens * matrix.inputs)
+        return floors + quantising + self.overlap(memory, 2 * tokens * size / flops)
 
     def experts(
         self, up: Matrix, down: Matrix, precision: Precision, tokens: float, ep: int, placement: "Placement | None"
@@ -99,12 +114,31 @@ class Kernels:
         reading = self._read(touched * size, precision, kind, self.reach.expert_bandwidth * kind.expert_bandwidth)
         narrow = down.inputs / (down.inputs + self.kinds.narrow_width)
         flops *= self._share(self.reach.matmul * self.reach.expert_matmul * kind.expert_matmul * narrow)
+        flops = self._limited(flops, kind.expert_sm_tflops * 1e12 * narrow / self._scales.compute)
         arithmetic = 2 * (rows + touched * self.kinds.expert_padding) * size / flops
         products = _norm(reading, arithmetic, self.kinds.expert_ridge)
         # Each row's activation is read and written, and its output is read again to be summed.
         copies = self.elementwise(rows * (up.outputs + down.inputs + down.outputs) * self.value_bytes)
         floors = (self.reach.routing_us + kind.routing_us) * self.microsecond + 2 * kind.kernels * self.floor
-        return floors + products + copies
+        return floors + products + copies + self._quantising(precision, kind, rows * down.inputs)
+
+    def _quantising(self, precision: Precision, kind: FormatConstants, values: float) -> float:
+        """Narrow units need narrow inputs, so a kernel before the product reads them and writes them again."""
+        if precision.bits >= 16 or kind.unpacks or kind.fused:
+            return 0
+        return self.elementwise(values * (self.value_bytes + (0.5 if precision.math == "fp4" else 1)))
+
+    def _splitting(self, matrix: Matrix, tokens: float) -> float:
+        """With fewer tiles than SMs, one SM goes through all the inputs, or several do and their sums are added."""
+        tiles = max(1, tokens / _TILE) * matrix.outputs / _TILE
+        idle = max(0, 1 - tiles / (self._gpu.sms or _USUAL_SMS))
+        alone = matrix.inputs * self.kinds.input_ns * 1e-3 * self.microsecond
+        return idle * min(alone, self.kinds.split_kernels * self.floor)
+
+    def _limited(self, rate: float, sm_rate: float) -> float:
+        """What is left of a rate where each SM reaches at most `sm_rate`. With 0 there is no such limit."""
+        most = self._gpu.sms * sm_rate
+        return 1 / self.overlap(1 / rate, 1 / most) if most else rate
 
     def _share(self, measured: float) -> float:
         """Of this GPU's FLOPs, for a kernel that reached `measured` on the one that stands for its generation."""

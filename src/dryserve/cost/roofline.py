@@ -4,19 +4,21 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from dryserve.catalog.model import LatentAttention, LayerGroup, Matrix, MoeMlp, StateMixer
+from dryserve.catalog.model import GroupedAttention, LatentAttention, LayerGroup, Matrix, MoeMlp, StateMixer
 from dryserve.cost.attention import attention_rates, kv_heads
 from dryserve.cost.base import Batch, HostRates
 from dryserve.cost.communication import Communication
 from dryserve.cost.kernels import Kernels
 from dryserve.cost.physical import Attention, Curve, Launches
 from dryserve.cost.setup import Setup
+from dryserve.network.moe.maxima import expected_maximum
 from dryserve.units import SECOND, US
 
 if TYPE_CHECKING:
     from dryserve.cost.routes import Routing
 
 _SCAN_KERNELS = 6  # the convolution, the gates, the scan and the gated norm, with the copies between them
+_JOINT_NORM_KERNELS = 2  # the variances before their all-reduce, and the scaling after it
 _INDEXER_KERNELS = 8  # its norm, RoPE, quantising and cache write, the scores and the top-k
 
 
@@ -31,7 +33,9 @@ class Roofline:
         self.setup = setup
         self._model = model = setup.model
         self._execution = execution = setup.execution
-        self.kernels = kernels = Kernels(setup.gpu, model, setup.constants, setup.scales, execution.early)
+        self.kernels = kernels = Kernels(
+            setup.gpu, model, setup.constants, setup.scales, execution.early, execution.compiled
+        )
         self.attention = Attention(attention_rates(setup, kernels, False), attention_rates(setup, kernels, True))
         self._tp = execution.attention_tp
         self._all = execution.attention_tp * execution.dp
@@ -156,11 +160,13 @@ class Roofline:
                 pieces += group.count * (engine.piece_launch_us + scan)
         breaks = 0 if graphs.whole else sum(group.count for group, mixer in self._mixers if mixer)
         microsecond = US * self.setup.scales.launch
+        # Each rank has a process of its own, and collectives hold them all to the slowest.
+        slowest = microsecond * (1 + kernels.kinds.launch_spread * expected_maximum(self._all))
         return Launches(
             graphs.decode,
             graphs.piecewise,
-            round(pieces * microsecond),
-            round(count * engine.launch_us * kernels.reach.launch * microsecond),
+            round(pieces * slowest),
+            round(count * engine.launch_us * kernels.reach.launch * slowest),
             round(breaks * kernels.kinds.piece_us * microsecond),
         )
 
@@ -187,6 +193,8 @@ class Roofline:
     def _mixer_kernels(self, group: LayerGroup) -> float:
         if isinstance(group.attention, LatentAttention):
             return self.kernels.kinds.latent_kernels + (_INDEXER_KERNELS if group.indexer else 0)
+        if isinstance(group.attention, GroupedAttention):
+            return _JOINT_NORM_KERNELS if group.attention.joint_norm and self._tp > 1 else 0
         return _SCAN_KERNELS if isinstance(group.attention, StateMixer) else 0
 
     def _experts(self, group: LayerGroup, tokens: int) -> float:

@@ -79,6 +79,7 @@ def _execution(
     replica: Replica, node: Node, settings: VllmSettings | SglangSettings, constants: Constants, link_us: float
 ) -> Execution:
     command, layout = replica.command, replica.layout
+    release, engine = number(command.version), constants.engines[command.engine]
     dp = layout.tp * layout.expert_split // layout.attention_tp
     if isinstance(settings, VllmSettings):
         graphs, fused = _vllm_graphs(replica, settings), _vllm_fuses(replica)
@@ -89,7 +90,7 @@ def _execution(
         servers = whole(command, "tokenizer_worker_num", 1)
     return Execution(
         engine=command.engine,
-        early=number(command.version) < number(constants.engines[command.engine].tuned_since),
+        early=release < number(engine.tuned_since),
         attention_tp=layout.attention_tp,
         mlp_tp=layout.tp,
         dp=dp,
@@ -97,8 +98,10 @@ def _execution(
         pp=layout.pp,
         moe=layout.moe,
         graphs=Graphs() if layout.moe.all_to_all == "normal" else graphs,  # that mode waits for the host
+        compiled=isinstance(settings, VllmSettings) and _vllm_compiles(replica),
         fused_all_reduce=fused and _can_fuse(replica, node),
         custom_all_reduce=not command.flags.get("disable_custom_all_reduce"),
+        multicast=release >= number(engine.multicast_since),
         link_us=link_us,
         stream_interval=settings.stream_interval,
         api_servers=servers,
@@ -187,6 +190,11 @@ def _compilation(replica: Replica) -> dict[str, Any]:
         # The release had no such flag, so the command was rewritten for a later one and spells out what differs.
         return {key: value for key, value in config.items() if key in command.text}
     return config
+
+
+def _vllm_compiles(replica: Replica) -> bool:
+    flags = replica.command.flags
+    return not flags.get("enforce_eager") and str(flags.get("optimization_level")) != "0"
 
 
 def _vllm_fuses(replica: Replica) -> bool:
