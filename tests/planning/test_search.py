@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import dryserve
 from dryserve import InputError
 from dryserve.cli.main import main
+from dryserve.planning import trials
 from dryserve.report.search import format_sweep
 from dryserve.report.text import figure
 
@@ -267,3 +268,23 @@ def test_the_front_follows_the_best_even_if_a_tie_turns_out_best():
     search = {"replicas": [2, 3], "router": ["round-robin", "sticky"]}
     found = plan(BASE, workload=workload, slo={"ttft_ms": 1000}, search=search)
     assert [found["candidates"][at]["settings"]["router"] for at in found["pareto"]] == ["sticky"] * 2
+
+
+@pytest.mark.parametrize(("more", "first"), [({}, 0), ({"shared_prefix": {"groups": 2, "tokens": 1900}}, 1)])
+def test_a_router_that_follows_caches_is_tried_first_if_prefixes_repeat(monkeypatch, more, first):
+    routers, run = [], trials.run
+    monkeypatch.setattr(trials, "run", lambda scenario, watch: routers.append(scenario.router) or run(scenario))
+    search = {"router": ["round-robin", "cache-aware"], "replicas": [4]}
+    plan(BASE, workload=BASE["workload"] | more, search=search)
+    assert routers[0] == search["router"][first]
+
+
+@pytest.mark.parametrize(("attainment", "status"), [(0.9, "ruled-out"), (0.75, "stopped-early")])
+def test_only_a_clear_miss_rules_out_fewer_replicas(tmp_path, attainment, status):
+    """Three requests in ten are too long for the SLO on any number of replicas. The estimate starts at eight."""
+    rows = [f"{at / 4},8,{1 + 9 * (at % 10 < 3)}" for at in range(80)]
+    (tmp_path / "log.csv").write_text("\n".join(["arrived_at,num_prefill_tokens,num_decode_tokens", *rows]))
+    slo = {"ttft_ms": 10**6, "e2e_ms": 999, "attainment": attainment}
+    found = plan(QUEUE, workload={"trace": str(tmp_path / "log.csv")}, slo=slo, search={"replicas": [1, 8]})
+    assert found["candidates"][1]["summary"]["slo_attainment"] == 0.7
+    assert found["candidates"][0]["status"] == status

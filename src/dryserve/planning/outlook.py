@@ -2,6 +2,7 @@
 
 from math import inf
 
+from dryserve.cluster.routers.settings import CacheAwareSettings, DynamoKvSettings, LlmDSettings, settings_of
 from dryserve.errors import InputError
 from dryserve.planning.estimate import estimate
 from dryserve.planning.slo import Json
@@ -20,6 +21,8 @@ _SHAPE_FLAGS = (
     "algorithm",
     "steps",
 )
+_CACHE_ROUTERS = (CacheAwareSettings, DynamoKvSettings, LlmDSettings)
+_TIER_FLAGS = ("kv_offloading_size", "enable_hierarchical_cache")
 _CLEAR_OVERLOAD = 1.5
 _CLEAR_DRAIN = 4  # times as long as the SLO lets a request take
 _PATIENCE_MS = 60_000  # where the SLO does not limit that
@@ -35,21 +38,30 @@ class Outlook:
         if (shape := _shape(scenario)) not in known:
             known[shape] = try_estimate(scenario)
         figures, slo = known[shape], scenario.slo or Slo()
-        self.latency_ms, self.hopeful, replicas = inf, False, 1.0
+        self.latency_ms, self._hopeful, replicas = inf, False, 1.0
         if figures:
             ttft, tpot = figures["unloaded_ttft_ms"], figures["unloaded_tpot_ms"] or 0
             self.latency_ms = ttft + tpot * (figures["mean_output_tokens"] - 1)
             limits = (ttft, slo.ttft_ms), (tpot, slo.tpot_ms), (self.latency_ms, slo.e2e_ms)
-            self.hopeful = all(value <= (limit or inf) for value, limit in limits)
+            self._hopeful = all(value <= (limit or inf) for value, limit in limits)
             replicas = needed_replicas(figures)
         self.guess = next((one for one in family if one.scenario and one.scenario.replicas >= replicas), family[-1])
         assert self.guess.scenario is not None
         self.cost = self.guess.cost * max(1.0, replicas / self.guess.scenario.replicas)
         self._saturated = replicas * _USUAL_LOAD
+        # The estimate takes every reusable prefix for a hit, so it is truest of those that do most to keep them.
+        keeps = _care_for_prefixes(scenario) if figures and figures["ideal_cache_hit_rate"] else 0
+        self.order = not self._hopeful, self.cost, self.latency_ms, -keeps
 
     def doubts(self, scenario: Scenario) -> bool:
         """Whether bounds may rule it out. Working them out costs as much as a short run."""
-        return not self.hopeful or self._saturated > _CLEAR_OVERLOAD * scenario.replicas
+        return not self._hopeful or self._saturated > _CLEAR_OVERLOAD * scenario.replicas
+
+
+def _care_for_prefixes(scenario: Scenario) -> int:
+    side = scenario.prefill
+    command, router = (side and side.serve) or scenario.serve, (side and side.router) or scenario.router
+    return isinstance(settings_of(router), _CACHE_ROUTERS) + any(command.flags.get(flag) for flag in _TIER_FLAGS)
 
 
 def needed_replicas(figures: Json) -> float:

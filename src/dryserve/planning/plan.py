@@ -12,7 +12,7 @@ from dryserve.planning.break_even import break_even
 from dryserve.planning.default_space import default_axes
 from dryserve.planning.outlook import Outlook, why_hopeless
 from dryserve.planning.referee import allowance
-from dryserve.planning.slo import Json, check_slo, refused
+from dryserve.planning.slo import Json, check_slo, refused, slos_of
 from dryserve.planning.space import Point, Space
 from dryserve.planning.trials import simulate_points
 from dryserve.planning.verdict import answer, by_cost, reject_unfit, usable
@@ -116,16 +116,18 @@ def _is_open(point: Point) -> bool:
 def _missed_clearly(point: Point) -> bool:
     if point.summary is None:
         return point.status != "cannot-run" and point.reached < _CLEAR_MISS
-    return not point.passes and (bool(refused(point.summary)) or point.summary["worst_hour_attainment"] < 0.5)
+    assert point.scenario is not None
+    # As with one that stops early, by how soon it used up the misses that it may have.
+    allowed = 1 - min(slo.attainment for slo in slos_of(point.scenario))
+    far = _CLEAR_MISS * (1 - point.summary["worst_hour_attainment"]) > allowed
+    return not point.passes and (far or bool(refused(point.summary)))
 
 
 class _Search:
     def __init__(self, space: Space, workers: Workers) -> None:
         estimates: dict[str, Json | None] = {}
         families = [_Family(points, estimates) for points in space.families if any(map(_is_open, points))]
-        self._families = sorted(
-            families, key=lambda one: (not one.outlook.hopeful, one.outlook.cost, one.outlook.latency_ms)
-        )
+        self._families = sorted(families, key=lambda one: one.outlook.order)
         self._family_of = {point: family for family in families for point in family.points}
         self._space = space
         self._workers = workers

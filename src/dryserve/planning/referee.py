@@ -12,7 +12,7 @@ _ONE_WINDOW_S = 3540
 class Hopeless(Exception):
     def __init__(self, reason: str, reached: float) -> None:
         self.reason = reason
-        self.reached = reached  # the share of the requests that had ended
+        self.reached = reached  # the share of the requests that had ended, halved if it was allowed twice the misses
 
 
 def allowance(summary: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Referee:
                 raise Hopeless(
                     f"{self._misses[group]:,} of the first {at // WIDTH + 1:,} requests missed the SLO, more than the "
                     f"whole run may; the last by its {_missed(results, at, limits)}.",
-                    results.size / sum(self._requests),
+                    results.size / sum(self._requests) / self._windows,
                 )
         self._seen = len(table)
 

@@ -18,10 +18,14 @@ _NOT_REFUSED = [STATUSES[status] for status in NOT_REFUSED]
 _LIMITS = {"ttft_ms": ("ttft", "TTFT"), "tpot_ms": ("tpot", "TPOT"), "e2e_ms": ("e2e_latency", "end-to-end latency")}
 
 
-def check_slo(scenario: Scenario, source: Source) -> None:
+def slos_of(scenario: Scenario) -> list[Slo]:
+    """Its own, and its classes'."""
     classes = (scenario.workload and scenario.workload.classes) or {}
-    slos = [scenario.slo, *(one.slo for one in classes.values())]
-    if not any(slo and (slo.ttft_ms or slo.tpot_ms or slo.e2e_ms) for slo in slos):
+    return [slo for slo in (scenario.slo, *(one.slo for one in classes.values())) if slo]
+
+
+def check_slo(scenario: Scenario, source: Source) -> None:
+    if not any(slo.ttft_ms or slo.tpot_ms or slo.e2e_ms for slo in slos_of(scenario)):
         raise InputError(
             f"{source.place()}: there is no SLO to meet. Add one, as in `slo: {{ttft_ms: 500, tpot_ms: 40}}`."
         )

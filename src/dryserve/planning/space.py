@@ -37,7 +37,7 @@ class Point:
         self.cost = 0.0  # what it is ranked by: that, or its GPUs where a price is missing
         self.ranked = True
         self.summary: dict[str, Any] | None = None
-        self.reached = 0.0  # the share of the requests that had ended when its run was stopped
+        self.reached = 0.0  # how far its run got: 1 is the end
         self.at_risk = False
         self.peak_hour_rate: float | None = None
 
