@@ -61,7 +61,7 @@ def _on_the_links(network: dict[str, Any] | None) -> str:
     if not network or not network["links"]:
         return ""
     busiest = network["links"][0]
-    text = f" The busiest link is {busiest['name']}, at {busiest['utilisation']:.0%} of its rate over the run."
+    text = f" The busiest link is {busiest['name']}, at {busiest['utilization']:.0%} of its rate over the run."
     added = share(network["extra_seconds"], network["step_seconds"])
     return text + (f" Slow or shared links account for {added:.0%} of the steps' time." if added >= _NOTICED else "")
 

@@ -152,7 +152,7 @@ class Wiring:
         links = busiest_links(fabric.topology, carried, seconds)
         if self._domains:
             links += self._domains.busiest(fabric.ledger.near_bytes(), seconds)
-        return sorted(links, key=lambda link: -link["utilisation"])[:LINKS_SHOWN]
+        return sorted(links, key=lambda link: -link["utilization"])[:LINKS_SHOWN]
 
     def _wiring_of(self, node: int) -> NodeWiring:
         return self._wirings[node not in self._placement.decode_nodes]

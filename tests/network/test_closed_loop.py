@@ -73,7 +73,7 @@ def test_congestion_changes_batching_and_so_the_traffic():
     free, slow = (summary({"slow_links": [{"host": 1, "gbps": gbps}]})["network"] for gbps in (400, 4))
     assert slow["simulated_exchanges"] + slow["reused_exchanges"] < 0.5 * free["reused_exchanges"]
     assert slow["links"][0]["name"].startswith("host 1 ")
-    assert 0.5 < slow["links"][0]["utilisation"] <= 1
+    assert 0.5 < slow["links"][0]["utilization"] <= 1
 
 
 def test_replicas_meet_only_on_the_links_that_they_share():

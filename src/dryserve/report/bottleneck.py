@@ -47,7 +47,7 @@ def network_section(network: Json | None) -> Section | None:
     facts = [f"{name}: {text}." for name, text in fabric_facts(network).items()]
     if not (links := network["links"][::-1]):
         return Section("Network", [*facts, "Nothing crosses the fabric."])
-    names, shares = ([link[key] for link in links] for key in ("name", "utilisation"))
-    texts = [f"{percent(link['utilisation'])}, {figure(link['gb'])} GB" for link in links]
+    names, shares = ([link[key] for link in links] for key in ("name", "utilization"))
+    texts = [f"{percent(link['utilization'])}, {figure(link['gb'])} GB" for link in links]
     drawn = share_bars("share of the link's rate, over the whole run", names, shares, texts, [ORANGE] * len(links))
     return Section("Network", facts, [Chart("The busiest links", "Each direction counts by itself.", drawn, True)])

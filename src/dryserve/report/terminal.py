@@ -135,7 +135,7 @@ def _fabric(network: Json | None) -> list[str]:
         return []
     lines = [labelled(label, text) for label, text in fabric_facts(network).items()]
     for at, link in enumerate(network["links"][:_BUSY_LINKS]):
-        text = f"{link['name']}: {link['utilisation']:.1%} used, {figure(link['gb'])} GB"
+        text = f"{link['name']}: {link['utilization']:.1%} used, {figure(link['gb'])} GB"
         lines.append(labelled("" if at else "Busy links", text))
     return lines
 

@@ -24,7 +24,7 @@ def busiest_links(topology: Topology, carried: list[float], seconds: float, plac
         {
             "name": place + topology.link_name(link),
             "gb": round(carried[link] / 1e9, 6),
-            "utilisation": round(use[link], 6),
+            "utilization": round(use[link], 6),
         }
         for link in nlargest(LINKS_SHOWN, use, key=lambda link: round(use[link], 9))
     ]
