@@ -14,6 +14,7 @@ from dryserve.engines.features.settings import Features, Lora, Speculation
 from dryserve.engines.sglang import line, scheduler
 from dryserve.engines.sglang.depth_first import depth_first
 from dryserve.engines.sglang.policies import waiting_queue
+from dryserve.engines.sglang.reserve import Reserve
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import HiCacheSettings, HybridSettings
 from dryserve.units import MS, UNLIMITED
@@ -201,6 +202,46 @@ def test_matches_for_each_request_do_not_grow_with_the_queue(monkeypatch, policy
         return len(matches)
 
     assert matches_for(300) < 4 * matches_for(100)
+
+
+@interpreted
+@pytest.mark.parametrize("policy", ["dfs-weight", "shortest-prefill-first"])
+def test_prefixes_that_the_cache_does_not_have_cost_a_pass_nothing(monkeypatch, policy):
+    matches, match = [], SglangSequence.match
+    monkeypatch.setattr(SglangSequence, "match", lambda *arguments: matches.append(match(*arguments)))
+
+    def matches_for(prefixes):
+        matches.clear()
+        texts, draw = [Run() for _ in range(prefixes)], Random(0)
+        calls = [(0, Run(text, 40), draw.randint(41, 200), 1, 1, {}) for _ in range(70) for text in texts]
+        Rig(sglang(max_total_tokens=400, max_running_requests=4, schedule_policy=policy), calls)
+        return len(matches)
+
+    assert matches_for(40) < 5 * matches_for(10)
+
+
+@interpreted
+@pytest.mark.parametrize("feature", ["none", "host", "window", "eagle"])
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_a_bound_on_the_reserve_admits_as_its_sum_does(monkeypatch, policy, feature):
+    def history():
+        settings, calls = strained(len(policy + feature), 80, policy, feature)
+        asking = [
+            (*call[:4], call[4] + at % 30, call[5] | {"ignore_eos": at % 3 == 0}) for at, call in enumerate(calls)
+        ]
+        rig = Rig(structs.replace(settings, schedule_conservativeness=1.0, max_running_requests=40), asking)
+        return rig.steps, rig.ends
+
+    bounded, open_reserve = history(), Reserve.open
+    monkeypatch.setattr(Reserve, "open", lambda reserve, *more: (open_reserve(reserve, *more), reserve.exactly()))
+    assert history() == bounded
+
+
+@interpreted
+def test_admission_to_an_ample_pool_does_not_visit_the_running_requests(monkeypatch):
+    monkeypatch.delattr(Reserve, "expected_output")
+    settings = sglang(max_total_tokens=9000, max_running_requests=100, chunked_prefill_size=30)
+    assert len(Rig(settings, [(0, Run(), 20, 9, 9, {}) for _ in range(100)]).ends) == 100
 
 
 @pytest.mark.parametrize("feature", ["none", "lora", "storage", "lora storage"])

@@ -5,6 +5,7 @@ from typing import Final
 from mypy_extensions import i64
 
 from dryserve.cache.radix import RadixCache
+from dryserve.engines.sglang.reserve import OUTPUT_CLIP, Reserve
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 
@@ -13,11 +14,9 @@ NO_MEMORY: Final = 1
 NO_COMPUTE: Final = 2
 SKIPPED: Final = 3  # it waits for storage, and others may pass it
 
-OUTPUT_CLIP: Final = 4096  # no more than this much of an answer is reserved for
-
 
 class PrefillBudget:
-    def __init__(self, cache: RadixCache, settings: SglangSettings) -> None:
+    def __init__(self, cache: RadixCache, settings: SglangSettings, reserve: Reserve) -> None:
         self.batch: list[SglangSequence] = []
         self.cut: SglangSequence | None = None  # the request of which the batch takes only a chunk
         self.outlook: list[tuple[float, int]] = []  # see `add_projected`
@@ -27,20 +26,20 @@ class PrefillBudget:
         self._max_requests: i64 = settings.prefill_max_requests
         self._input_left: i64 = 0
         self.chunk_left: i64 = 0
-        self._reserved = 0.0  # a float in SGLang too, and summed in the same order
+        self._reserve = reserve
         self._reserved_now: i64 = 0
 
-    def open(self, reserved: float, mixed_decodes: i64) -> None:
+    def open(self, ratio: float, mixed_decodes: i64) -> None:
         self.batch.clear()
         self.outlook.clear()
         self.cut = None
         self._input_left = self._max_input - mixed_decodes
         self.chunk_left = self._chunk_size - mixed_decodes
-        self._reserved = float(mixed_decodes) + reserved
+        self._reserve.open(ratio, mixed_decodes)
         self._reserved_now = mixed_decodes
 
     def state(self) -> i64:
-        if self.room() <= 0 or self._room_now() <= 0:
+        if self._lacks(0) or self._room_now() <= 0:
             return NO_MEMORY
         return NO_COMPUTE if self._input_left <= 0 or (self._chunk_size and self.chunk_left <= 0) else CONTINUE
 
@@ -49,12 +48,9 @@ class PrefillBudget:
 
     def continue_chunk(self, sequence: SglangSequence, most: i64) -> None:
         """The open chunk always goes on, if need be into what was reserved."""
-        room: i64 = int(self.room())
+        room = self._within_room(most)
         left = sequence.known() - sequence.computed
-        self._take(sequence, min(left, max(min(most, room) if room > 0 else most, 1)), left)
-
-    def unreserve(self, tokens: float) -> None:
-        self._reserved -= tokens
+        self._take(sequence, min(left, max(room if room > 0 else most, 1)), left)
 
     def add(self, sequence: SglangSequence) -> i64:
         """Take a request whose prefix is locked, if it fits. Returns whether others may follow."""
@@ -70,7 +66,7 @@ class PrefillBudget:
         tokens = left = sequence.known() - sequence.node.end - host_hit
         output = min(sequence.max_tokens - sequence.generated, OUTPUT_CLIP)
         most = self._longest_chunk(left, output)
-        if most < 0 or float(host_hit + left + output + cache.page_size) >= self.room():
+        if most < 0 or self._lacks(host_hit + left + output + cache.page_size):
             return NO_MEMORY
         if self._chunk_size == 0:
             if self.batch and cache.ceil(left) >= self._input_left:
@@ -115,10 +111,18 @@ class PrefillBudget:
         if tokens < left:
             self.cut = sequence
         output: i64 = 0 if tokens < left else min(sequence.max_tokens, OUTPUT_CLIP)
-        self._reserved += float(paged + self._cache.page_size + output)
+        self._reserve.take(paged + self._cache.page_size + output)
 
     def room(self) -> float:
-        return float(self._cache.free + self._cache.evictable) - self._reserved
+        return float(self._cache.free + self._cache.evictable) - self._reserve.exactly()
+
+    def _lacks(self, tokens: i64) -> bool:
+        """Whether the room is no more than that."""
+        least = float(self._cache.free + self._cache.evictable) - self._reserve.at_most
+        return float(tokens) >= least and float(tokens) >= self.room()
+
+    def _within_room(self, tokens: i64) -> i64:
+        return min(tokens, int(self.room())) if self._lacks(tokens) else tokens
 
     def _room_now(self) -> i64:
         return self._cache.free + self._cache.evictable - self._reserved_now

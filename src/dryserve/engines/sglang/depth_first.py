@@ -1,13 +1,17 @@
 """`--schedule-policy dfs-weight`: the queue is in the order of a walk through the cache's tree."""
 
+from typing import Final, cast
+
 from mypy_extensions import i64
 
 from dryserve.cache.leaves import Node
 from dryserve.cache.radix import RadixCache
-from dryserve.engines.sglang.bands import FEW, Band, BandedQueue
-from dryserve.engines.sglang.line import request_at
+from dryserve.engines.sglang.band import Band, Group
+from dryserve.engines.sglang.bands import BandedQueue
 from dryserve.engines.sglang.sequence import Place, SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
+
+_FEW: Final = 64  # so many requests are worth a new ticket each, to keep the bands few
 
 
 class DepthFirstQueue(BandedQueue):
@@ -21,15 +25,16 @@ class DepthFirstQueue(BandedQueue):
         self._tickets += 1
         return 0, self._tickets, newcomer
 
-    def _rank(self, visits: list[SglangSequence], reaches: dict[SglangSequence, int]) -> None:
-        for one, reach in reaches.items():
-            self._branch_at(one, self._uncached_run(one, reach))
+    def _first_tier(self, newcomer: SglangSequence) -> i64:
+        return 0
+
+    def _rank(self) -> None:
         counts: dict[Node, int] = {}
         tiers: dict[Node, dict[int, list[Band]]] = {}
         for band in self._bands:
-            counts[band.node] = counts.get(band.node, 0) + band.members.size
+            counts[band.node] = counts.get(band.node, 0) + band.size
             tiers.setdefault(band.node, {}).setdefault(band.tier, []).append(band)
-        tier: i64 = -len(self._bands)  # newcomers have 0
+        tier: i64 = -len(self._bands)
         for node in depth_first(counts, self._cache.root):
             earlier: list[Band] = []
             for _, bands in sorted(tiers.get(node, {}).items()):
@@ -43,16 +48,27 @@ class DepthFirstQueue(BandedQueue):
 
     def _line_up(self, earlier: list[Band], later: list[Band]) -> bool:
         """Whether tickets can tell the order of two tiers, which then become one. That keeps the bands few."""
-        if max([band.members.last()[1] for band in earlier]) < min([band.members.at(0)[1] for band in later]):
+        if max([band.last[1] for band in earlier]) < min([band.first[1] for band in later]):
             return True
         for bands, sign in ((later, 1), (earlier, -1)):
-            if sum([int(band.members.size) for band in bands]) <= FEW:
-                for member in sorted([one for band in bands for one in band.members.first(FEW)], reverse=sign < 0):
+            if sum([int(band.size) for band in bands]) <= _FEW:
+                for member in sorted(_members(bands), key=_ticket, reverse=sign < 0):
                     self._tickets += 1
-                    sequence = request_at(member)
-                    self._join(sequence, self._leave(sequence), (0, sign * self._tickets, sequence))
+                    member.move((0, sign * self._tickets, member.head()))
                 return True
         return False
+
+
+def _members(bands: list[Band]) -> list[Band]:
+    nested = bands.copy()
+    for band in nested:
+        if isinstance(band, Group):
+            nested.extend([cast(Band, place[-1]) for place in band.firsts.first(band.firsts.size)])
+    return [band for band in nested if not isinstance(band, Group)]
+
+
+def _ticket(member: Band) -> int:
+    return cast(int, member.first[1])
 
 
 def depth_first(counts: dict[Node, int], root: Node) -> list[Node]:

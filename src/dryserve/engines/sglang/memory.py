@@ -5,6 +5,7 @@ from mypy_extensions import i64
 from dryserve.cache.radix import RadixCache
 from dryserve.engines.fast import FastEngine
 from dryserve.engines.sglang.budget import PrefillBudget
+from dryserve.engines.sglang.reserve import Reserve
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.workload.request import Request
@@ -13,6 +14,7 @@ from dryserve.workload.request import Request
 class Memory:
     def __init__(self, engine: FastEngine, settings: SglangSettings, cache: RadixCache) -> None:
         self.cache = cache
+        self.reserve = Reserve(engine)
         self.caching: bool = not settings.disable_radix_cache
         self.retries = False  # whether admission is tried in every pass, even after the batch was found full
         self.takes_pairs = True  # whether EAGLE makes pairs of tokens the tree's keys
@@ -22,7 +24,7 @@ class Memory:
         self._capacity: i64 = settings.max_total_tokens
 
     def budget(self) -> PrefillBudget:
-        return PrefillBudget(self.cache, self._settings)
+        return PrefillBudget(self.cache, self._settings, self.reserve)
 
     def sequence(self, request: Request, now: int, max_tokens: i64) -> SglangSequence:
         return SglangSequence(request, now, max_tokens, self.cache.root)

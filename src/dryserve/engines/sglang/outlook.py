@@ -5,10 +5,7 @@ from operator import itemgetter
 from dryserve.engines.fast import FastEngine
 from dryserve.engines.sequence import Sequence
 from dryserve.engines.sglang.budget import PrefillBudget
-
-
-def expected_share(sequence: Sequence, ratio: float) -> float:
-    return 1.0 if sequence.request.ignore_eos else ratio
+from dryserve.engines.sglang.reserve import expected_share
 
 
 def project(engine: FastEngine, budget: PrefillBudget, candidate: Sequence, ratio: float) -> None:

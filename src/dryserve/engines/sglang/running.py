@@ -66,6 +66,14 @@ class RunningSglang(FastEngine):
             sequence.runs, sequence.lag = self._keys(sequence.request).lineage(), 1
         return sequence
 
+    def _start_running(self, sequence: Sequence) -> None:
+        super()._start_running(sequence)
+        self.memory.reserve.count(sequence, 1)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        super()._stop_running(sequence)
+        self.memory.reserve.count(sequence, -1)
+
     # Decode.
 
     def _drop_finishing(self) -> bool:

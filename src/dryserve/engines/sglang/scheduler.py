@@ -7,13 +7,14 @@ from mypy_extensions import i64
 from dryserve.cache.radix import RadixCache
 from dryserve.cost.base import Batch, Cost
 from dryserve.engines.sequence import ARRIVING, DETACHED, ENDED, RUNNING, WAITING, Sequence
-from dryserve.engines.sglang.budget import CONTINUE, NO_COMPUTE, NO_MEMORY, OUTPUT_CLIP, SKIPPED
+from dryserve.engines.sglang.budget import CONTINUE, NO_COMPUTE, NO_MEMORY, SKIPPED
 from dryserve.engines.sglang.grammars import GrammarQueue
-from dryserve.engines.sglang.outlook import expected_share, project
+from dryserve.engines.sglang.outlook import project
 from dryserve.engines.sglang.pipelined import MicroBatch
 from dryserve.engines.sglang.policies import waiting_queue
 from dryserve.engines.sglang.queue import Scan
 from dryserve.engines.sglang.receiver import Receiver
+from dryserve.engines.sglang.reserve import OUTPUT_CLIP
 from dryserve.engines.sglang.running import RunningSglang
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
@@ -203,14 +204,10 @@ class SglangEngine(RunningSglang):
         budget = self._budget
         waiting = self._waiting
         waiting.sort(self.running)
-        ratio = self._ratio.value()
-        reserved = 0.0
-        for sequence in self.running:
-            reserved += self._expected_output(sequence, ratio)
-        budget.open(reserved, len(self.running) if self._mixing else 0)
+        budget.open(self._ratio.value(), len(self.running) if self._mixing else 0)
         if self._chunked is not None:
             budget.continue_chunk(self._chunked, waiting.room_for_chunk(self._chunked, budget.chunk_left))
-        self._admit_waiting(ratio)
+        self._admit_waiting()
         self._chunked = budget.cut
         parked = None if budget.batch else self._chunked  # for want of room in a pool of windows
         others = self._present - waiting.size - i64(parked is not None)
@@ -227,10 +224,7 @@ class SglangEngine(RunningSglang):
             return min(slots, self._max_running - (self._present - self.queued() - len(self._preempted)))
         return slots
 
-    def _expected_output(self, sequence: Sequence, ratio: float) -> float:
-        return float(min(sequence.max_tokens - self.generated(sequence), OUTPUT_CLIP)) * expected_share(sequence, ratio)
-
-    def _admit_waiting(self, ratio: float) -> None:
+    def _admit_waiting(self) -> None:
         verdict: i64 = CONTINUE
         scan = self._scan
         scan.begin(self.running, self._chunked)
@@ -240,7 +234,7 @@ class SglangEngine(RunningSglang):
                 return
             if self._slots() <= 0:
                 self._full = True
-            if self._full and not (self._preempting and self._preempt_for(head, ratio)):
+            if self._full and not (self._preempting and self._preempt_for(head)):
                 return
             verdict = self._admit(head)
             if verdict == SKIPPED:
@@ -249,7 +243,7 @@ class SglangEngine(RunningSglang):
         if verdict == NO_MEMORY:
             self._full = True
 
-    def _preempt_for(self, urgent: SglangSequence, ratio: float) -> bool:
+    def _preempt_for(self, urgent: SglangSequence) -> bool:
         """Retract enough requests that are far less urgent, the newest first, or else none."""
         least = urgent.rank + self._preemption_threshold
         candidates = [one for one in cast(list[SglangSequence], self.running) if one.rank > least]
@@ -257,10 +251,10 @@ class SglangEngine(RunningSglang):
         # SGLang goes by the length that it last measured, which is none for a request that has only waited.
         short = float(urgent.measured - urgent.node.end + min(urgent.max_tokens, OUTPUT_CLIP)) - self._budget.room()
         for count, candidate in enumerate(candidates, 1):
-            short -= self._expected_output(candidate, ratio)
+            short -= self.memory.reserve.expected_output(candidate)
             if short <= 0:
                 for victim in sorted(candidates[:count], key=lambda one: one.position):
-                    self._budget.unreserve(self._expected_output(victim, ratio))
+                    self.memory.reserve.release(victim)
                     self._evict_request(victim)
                     self._preempted.append(victim)
                 return True

@@ -41,7 +41,7 @@ class WindowMemory(Memory):
         self._alarms_set: i64 = 0
 
     def budget(self) -> PrefillBudget:
-        return WindowBudget(self.windows, self._settings)
+        return WindowBudget(self.windows, self._settings, self.reserve)
 
     def sequence(self, request: Request, now: int, max_tokens: i64) -> SglangSequence:
         return WindowSequence(request, now, max_tokens, self.cache.root)

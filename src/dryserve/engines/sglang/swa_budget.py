@@ -3,7 +3,8 @@
 from mypy_extensions import i64
 
 from dryserve.cache.window_tree import WindowCache
-from dryserve.engines.sglang.budget import NO_MEMORY, OUTPUT_CLIP, PrefillBudget
+from dryserve.engines.sglang.budget import NO_MEMORY, PrefillBudget
+from dryserve.engines.sglang.reserve import OUTPUT_CLIP, Reserve
 from dryserve.engines.sglang.sequence import SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 
@@ -11,13 +12,13 @@ from dryserve.engines.sglang.settings import SglangSettings
 class WindowBudget(PrefillBudget):
     """Nothing is reserved in the windows' pool for running requests, only for those of this batch."""
 
-    def __init__(self, cache: WindowCache, settings: SglangSettings) -> None:
-        super().__init__(cache, settings)
+    def __init__(self, cache: WindowCache, settings: SglangSettings, reserve: Reserve) -> None:
+        super().__init__(cache, settings, reserve)
         self._windows = cache
         self._windows_reserved: i64 = 0
 
-    def open(self, reserved: float, mixed_decodes: i64) -> None:
-        super().open(reserved, mixed_decodes)
+    def open(self, ratio: float, mixed_decodes: i64) -> None:
+        super().open(ratio, mixed_decodes)
         self._windows_reserved = 0
 
     def state(self) -> i64:
@@ -25,8 +26,7 @@ class WindowBudget(PrefillBudget):
 
     def continue_chunk(self, sequence: SglangSequence, most: i64) -> None:
         """Without room, the open chunk sits this batch out."""
-        room: i64 = int(self.room())
-        most = min(min(most, room), self._window_room() - self._cache.page_size)
+        most = min(self._within_room(most), self._window_room() - self._cache.page_size)
         if most > 0:
             super().continue_chunk(sequence, most)
         else:
