@@ -220,6 +220,49 @@ def test_prefixes_that_the_cache_does_not_have_cost_a_pass_nothing(monkeypatch, 
     assert matches_for(40) < 5 * matches_for(10)
 
 
+def nested_prefixes(seed):
+    """Requests wait, and some give up, under prefixes that come and go."""
+    draw = Random(seed)
+    feature = draw.choice(["none", "none", "lora", "eagle"])
+    settings = structs.replace(
+        strained(seed, 0, "shortest-prefill-first", feature)[0],
+        max_total_tokens=draw.choice([320, 640, 1280]),
+        max_running_requests=draw.choice([2, 4, 8]),
+    )
+    prefixes = [(Run(), draw.randint(33, 50)) for _ in range(draw.choice([2, 6, 15]))]
+    prefixes += [(Run(text, end), end + draw.randint(1, 30)) for text, end in draw.choices(prefixes, k=8)]
+    calls, now = [], 0
+    for _ in range(60):
+        text, shared = draw.choice(prefixes)
+        now += draw.choice([0] * 6 + [5, 20]) * MS
+        more = {"patience_ns": draw.choice([0, draw.randint(1, 200)]) * MS}
+        more["extras"] = Extras(draw.choice("abc")) if feature == "lora" else None
+        own = draw.choice([0, 1, draw.randint(1, 70), draw.randint(1, 70)])
+        calls.append((now, Run(text, shared), shared + own, draw.randint(1, 6), 6, more))
+    return settings, calls
+
+
+@interpreted
+@pytest.mark.parametrize("seed", range(24))
+def test_resting_bands_leave_the_order_of_evictions_as_it_is(monkeypatch, seed):
+    evicted, evict = [], RadixCache._evict
+    monkeypatch.setattr(RadixCache, "_evict", lambda cache, leaf: (evicted.append(leaf.end), evict(cache, leaf)))
+    lazy = Rig(*nested_prefixes(seed)).steps, evicted.copy()
+    evicted.clear()
+    monkeypatch.setattr(scheduler, "waiting_queue", PlainQueue)
+    assert (Rig(*nested_prefixes(seed)).steps, evicted) == lazy
+
+
+@interpreted
+def test_cached_prefixes_that_do_not_change_cost_the_shortest_first_nothing(monkeypatch):
+    matches, match = [], SglangSequence.match
+    monkeypatch.setattr(SglangSequence, "match", lambda *arguments: matches.append(match(*arguments)))
+    texts, draw = [Run() for _ in range(100)], Random(0)
+    calls = [(0, Run(text, 40), draw.randint(41, 200), 1, 1, {}) for _ in range(5) for text in texts]
+    Rig(sglang(max_total_tokens=20_000, max_running_requests=2, schedule_policy="shortest-prefill-first"), calls)
+    assert len(matches) < 5 * len(calls)
+
+
 @interpreted
 @pytest.mark.parametrize("feature", ["none", "host", "window", "eagle"])
 @pytest.mark.parametrize("policy", ["fcfs", "priority"])

@@ -3,6 +3,7 @@
 from mypy_extensions import i64
 
 from dryserve.cache.eviction import Lru
+from dryserve.cache.late_uses import LateUses, Turn
 from dryserve.cache.leaves import Leaves, Node
 from dryserve.workload.request import Run
 
@@ -17,6 +18,7 @@ class RadixCache:
         self.evictable: i64 = 0
         self.host_hit: i64 = 0  # what a host tier adds to the last match
         self.grown: list[Run] | None = None  # the texts of new leaves, for a queue that reads and clears them
+        self.late = LateUses()
         nothing = Run()
         self.root = Node(None, nothing, nothing, 0, 0, 0)
         self.root.locks = 1
@@ -85,8 +87,23 @@ class RadixCache:
         while self.free < tokens:
             if not self._leaves.heap:
                 return False
-            self._evict(self._leaves.heap[0])
+            leaf = self._leaves.heap[0]
+            if self.late.turns and leaf in self.late.turns:
+                self.catch_up()
+            else:
+                self._evict(leaf)
         return True
+
+    def leave_gap(self, before: Turn | None) -> None:
+        self._clock = self.late.gap(self._clock, before)
+
+    def catch_up(self) -> None:
+        """Count the late uses."""
+        for node, time in self.late.take():
+            while node.parent is not None:
+                if node.used < time:
+                    self._touch(node, time)
+                node = node.parent
 
     def _set_out(self, tokens: i64, held: Node | None) -> Node:
         """Where a walk that counts as use begins."""

@@ -41,7 +41,7 @@ class Band:
         self.node, self.hit, self.reach = other.node, other.hit, other.reach
         self.saved, self.tier = other.saved, other.tier
 
-    def rests(self) -> bool:
+    def ends_with_node(self) -> bool:
         """Whether its members are known to end where a node does, so that none can split one."""
         return False
 
@@ -75,9 +75,9 @@ class Group(Band):
         self._replace(band, band.first, band.last, (), ())
         self._grow(-band.size)
 
-    def rests(self) -> bool:
+    def ends_with_node(self) -> bool:
         node = self.node
-        if self.size == 1 or node.end != self.depth:
+        if node.end != self.depth:
             return False
         return node.parent is None or (node.parent.children is not None and node.parent.children.get(node.key) is node)
 

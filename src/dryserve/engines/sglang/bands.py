@@ -56,8 +56,7 @@ class BandedQueue(WaitingQueue):
         self._gather()
 
     def start(self, count: i64, adapters: list[str] | None = None) -> list[SglangSequence]:
-        bands = [band for band in self._bands if adapters is None or band.head().adapter in adapters]
-        heads = [(band.in_queue(band.first), band, band, 0) for band in bands]
+        heads = [(band.in_queue(band.first), band, band, 0) for band in self._foremost(count, adapters)]
         heapify(heads)
         sequences: list[SglangSequence] = []
         while heads and len(sequences) < count:
@@ -84,6 +83,10 @@ class BandedQueue(WaitingQueue):
         """Give the bands, which have been matched, their new order."""
         raise NotImplementedError
 
+    def _foremost(self, count: i64, adapters: list[str] | None) -> list[Band]:
+        """Bands that have the first `count` requests among them."""
+        return [band for band in self._bands if adapters is None or band.head().adapter in adapters]
+
     def _hear_of_growth(self) -> None:
         if self._awaiting:
             for text in self._grown:
@@ -96,7 +99,7 @@ class BandedQueue(WaitingQueue):
     def _visits(self) -> list[SglangSequence]:
         """The members whose matches leave a trace, in the queue's order."""
         crowded = [band for band in self._bands if band.size > 1]
-        places = [band.in_queue(band.first) for band in self._bands if not band.rests()]
+        places = [band.in_queue(band.first) for band in self._bands if band.size == 1 or not band.ends_with_node()]
         splits = self._splitting(places) if crowded else []
         places.extend([band.in_queue(band.last) for band in crowded])
         if splits:
@@ -123,11 +126,10 @@ class BandedQueue(WaitingQueue):
             head, reach = band.head(), band.reach
             text = head.runs[-1].at(reach - 1) if reach else None
             alike.setdefault((head.adapter, int(band.tier), text, int(reach), band.first[0] == reach), []).append(band)
-        if len(alike) < len(self._bands):  # a new dict, since one is as slow to go through as when it was largest
-            self._bands = {self._merged(bands): None for bands in alike.values()}
+        self._bands = {self._merged(bands): None for bands in alike.values()}
 
     def _merged(self, bands: list[Band]) -> Band:
-        if len(bands) == 1:
+        if len(bands) == 1 and self._stays_alone(bands[0]):
             return bands[0]
         reach = bands[0].reach
         group = Group(reach, bands[0].node)
@@ -142,6 +144,9 @@ class BandedQueue(WaitingQueue):
                     self._awaiting.setdefault(run, {})[band] = None
                 self._nest(band, group)
         return group
+
+    def _stays_alone(self, band: Band) -> bool:
+        return True
 
     def _nest(self, band: Band, group: Group) -> None:
         group.add(band)

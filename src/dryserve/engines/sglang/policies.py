@@ -10,6 +10,7 @@ from dryserve.engines.sequence import Sequence
 from dryserve.engines.sglang.depth_first import DepthFirstQueue
 from dryserve.engines.sglang.line import Line, request_at, requests_at
 from dryserve.engines.sglang.queue import MOST_MATCHES, NEW, SORTED, WaitingQueue
+from dryserve.engines.sglang.resting import RestingQueue
 from dryserve.engines.sglang.sequence import Place, SglangSequence
 from dryserve.engines.sglang.settings import SglangSettings
 from dryserve.engines.sglang.shortest_first import ShortestFirstQueue
@@ -30,7 +31,7 @@ def waiting_queue(cache: RadixCache, settings: SglangSettings, seed: int) -> Wai
     if policy == "dfs-weight":
         return DepthFirstQueue(cache, settings)
     if policy == "shortest-prefill-first":
-        return ShortestFirstQueue(cache, settings)
+        return RestingQueue(cache, settings) if type(cache) is RadixCache else ShortestFirstQueue(cache, settings)
     return MatchedQueue(cache, settings)
 
 
