@@ -179,4 +179,7 @@ class Lockstep(DataParallel):
 
     def _launch(self, stepping: list[Server], batches: list[Batch], launched_at: int) -> tuple[int, int]:
         duration = self._duration(batches)
-        return self._pipeline.run(max([rank.earliest_start(launched_at, duration) for rank in stepping]), duration)
+        ready_at = launched_at
+        for rank in stepping:
+            ready_at = max(ready_at, rank.earliest_start(launched_at, duration))
+        return self._pipeline.run(ready_at, duration)

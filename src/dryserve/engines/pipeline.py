@@ -12,8 +12,8 @@ class Pipeline:
     def run(self, ready_at: int, duration: i64) -> tuple[int, int]:
         """When a step starts and ends. Each stage takes an equal share of its duration."""
         start = max(ready_at, self.free_at)
-        share = int(duration if self.stages == 1 else duration // self.stages)
-        end = self.free_at = start + int(duration) - share * len(self._later_free_at)
+        share = duration if self.stages == 1 else duration // self.stages
+        end = self.free_at = start + int(duration - share * (self.stages - 1))
         for stage, free_at in enumerate(self._later_free_at):
-            end = self._later_free_at[stage] = max(end, free_at) + share
+            end = self._later_free_at[stage] = max(end, free_at) + int(share)
         return start, end
