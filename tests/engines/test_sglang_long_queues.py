@@ -223,7 +223,7 @@ def test_prefixes_that_the_cache_does_not_have_cost_a_pass_nothing(monkeypatch, 
 def nested_prefixes(seed):
     """Requests wait, and some give up, under prefixes that come and go."""
     draw = Random(seed)
-    feature = draw.choice(["none", "none", "lora", "eagle"])
+    feature = draw.choice(["none", "lora", "eagle", "host", "storage"])
     settings = structs.replace(
         strained(seed, 0, "shortest-prefill-first", feature)[0],
         max_total_tokens=draw.choice([320, 640, 1280]),
@@ -251,6 +251,24 @@ def test_resting_bands_leave_the_order_of_evictions_as_it_is(monkeypatch, seed):
     evicted.clear()
     monkeypatch.setattr(scheduler, "waiting_queue", PlainQueue)
     assert (Rig(*nested_prefixes(seed)).steps, evicted) == lazy
+
+
+def test_a_request_that_gives_up_has_used_its_prefix_until_then():
+    cache = RadixCache(0, 1, Lru())
+    queue = waiting_queue(cache, sglang(schedule_policy="shortest-prefill-first"), 0)
+    awaited, other = Run(), Run()
+    for text in (awaited, other):
+        cache.lock(cache.root)
+        cache.unlock(cache.insert([text], 40, cache.root))
+    leaver = SglangSequence(Request(0, 0, Run(awaited, 40), 50, 1, 1), 0, 1, cache.root)
+    queue.add(leaver)
+    queue.sort([])
+    cache.match([other], 40)
+    queue.sort([])
+    queue.remove(leaver)
+    queue.sort([])
+    cache.make_room(40)
+    assert (cache.peek([awaited], 40), cache.peek([other], 40)) == (40, 0)
 
 
 @interpreted

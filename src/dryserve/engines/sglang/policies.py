@@ -31,7 +31,7 @@ def waiting_queue(cache: RadixCache, settings: SglangSettings, seed: int) -> Wai
     if policy == "dfs-weight":
         return DepthFirstQueue(cache, settings)
     if policy == "shortest-prefill-first":
-        return RestingQueue(cache, settings) if type(cache) is RadixCache else ShortestFirstQueue(cache, settings)
+        return RestingQueue(cache, settings) if settings.hybrid is None else ShortestFirstQueue(cache, settings)
     return MatchedQueue(cache, settings)
 
 

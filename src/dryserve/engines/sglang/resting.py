@@ -1,4 +1,4 @@
-"""shortest-prefill-first with a cache of one pool, where a pass costs nothing for bands that have not changed."""
+"""shortest-prefill-first without a second pool, where a pass costs nothing for bands that have not changed."""
 
 from typing import cast
 
@@ -26,7 +26,7 @@ class RestingQueue(ShortestFirstQueue):
     def sort(self, running: list[Sequence]) -> None:
         cache, late = self._cache, self._cache.late
         for node, groups in self._woken.items():
-            if node.used <= late.until and all(group.size == 0 for group in groups):
+            if all(group.size == 0 for group in groups) and not _used_since(node, late.until):
                 cache.catch_up()  # no later use takes the place of the one that it owes
         if not late.turns:
             for node in list(self._resting):
@@ -59,7 +59,7 @@ class RestingQueue(ShortestFirstQueue):
 
     def _stays_alone(self, band: Band) -> bool:
         """Only a group can rest, as those in it await the cache's growth."""
-        return band.reach <= IN_BATCH_PREFIX
+        return band.reach <= IN_BATCH_PREFIX or band.node.end < band.reach
 
     def _detach(self, band: Band) -> None:
         self._wake(band.outermost().node)
@@ -81,6 +81,13 @@ class RestingQueue(ShortestFirstQueue):
             for group in groups:
                 self._bands[group] = None
                 self._heads[group.head().adapter].remove(_head_of(group))
+
+
+def _used_since(node: Node, time: i64) -> bool:
+    """With all the nodes before it."""
+    while node.parent is not None and node.used > time:
+        node = node.parent
+    return node.parent is None
 
 
 def _head_of(band: Band) -> Place:
