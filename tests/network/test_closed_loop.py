@@ -1,6 +1,7 @@
 """Serving on a flow or packet fabric."""
 
 import json
+from statistics import mean
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -123,10 +124,13 @@ BUSY = {
 def test_reuse_agrees_with_simulating_everything(case, monkeypatch):
     monkeypatch.setattr("dryserve.network.shared.fabric._WARM_EXCHANGES", 1000)  # or so small a run would reuse little
     network, keys = BUSY[case]
-    reused, whole = (summary(network | {"reuse": reuse}, **keys) for reuse in (True, False))
-    assert whole["network"]["reused_exchanges"] == 0 < reused["network"]["reused_exchanges"]
+    # Under DCQCN, cables 1 ns longer move one such run by up to 10%, so only a mean over seeds shows what reuse does.
+    seeds = [{"seed": seed} for seed in range(6)] if case == "dcqcn" else [{}]
+    reused, whole = ([summary(network | seed | {"reuse": on}, **keys) for seed in seeds] for on in (True, False))
+    for one, other in zip(reused, whole, strict=True):
+        assert other["network"]["reused_exchanges"] == 0 < one["network"]["reused_exchanges"]
     for name in LATENCIES:
-        assert reused[name] == pytest.approx(whole[name], rel=0.05), name
+        assert mean(run[name] for run in reused) == pytest.approx(mean(run[name] for run in whole), rel=0.05), name
 
 
 def test_nothing_is_reused_once_packets_are_lost():

@@ -40,9 +40,15 @@ def summary(network, serve=LLAMA + " -tp 8", gpu="h100-sxm", **keys):
     return dryserve.simulate({"gpu": gpu, "serve": serve, "network": network, "workload": workload} | keys).summary
 
 
+def wired(keys):
+    """A burst, so that times change no batch, in chunks long enough that launching their kernels hides no link."""
+    burst = {"requests": 6, "input_tokens": 2000, "output_tokens": 6}
+    return summary({"scale_up": keys}, LLAMA + " -tp 8 --max-num-batched-tokens 2048", workload=burst)
+
+
 @cache
 def usual():
-    return summary({"scale_up": {}})
+    return wired({})
 
 
 def shared(wiring, model):
@@ -110,7 +116,7 @@ def test_a_nodes_own_idle_wiring_agrees_with_the_closed_form(gpu, serve, model):
     ids=str,
 )
 def test_each_setting_moves_ttft_and_tpot(keys, slower):
-    changed = summary({"scale_up": keys})
+    changed = wired(keys)
     for name in LATENCIES:
         assert (changed[name] / usual()[name] - 1) * (1 if slower else -1) > 0.003
 
