@@ -41,9 +41,9 @@ def summary(network, serve=LLAMA + " -tp 8", gpu="h100-sxm", **keys):
 
 
 def wired(keys):
-    """A burst, so that times change no batch, in chunks long enough that launching their kernels hides no link."""
-    burst = {"requests": 6, "input_tokens": 2000, "output_tokens": 6}
-    return summary({"scale_up": keys}, LLAMA + " -tp 8 --max-num-batched-tokens 2048", workload=burst)
+    """A burst, so that times change no batch, in chunks that fit CUDA graphs, so that launches hide no link."""
+    burst = {"requests": 6, "input_tokens": 1000, "output_tokens": 6}
+    return summary({"scale_up": keys}, LLAMA + " -tp 8 --max-num-batched-tokens 512", workload=burst)
 
 
 @cache
