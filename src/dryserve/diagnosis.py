@@ -18,7 +18,7 @@ _EXPLANATIONS = {
     "host": "GPUs that wait for the host to prepare a step take {} of the requests' time",
     "prefill-stalls": "Requests spend {} of their time held up by others' prefills while they decode",
     "network": "Moving data between GPUs takes {} of the requests' time",
-    "gpu": "Nothing stands out: {} of the requests' time is the GPU's own work on them",
+    "gpu": "Nothing stands out: {} of the requests' time goes to their own prefill and decoding",
 }
 
 

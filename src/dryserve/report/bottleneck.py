@@ -13,7 +13,7 @@ def bottleneck_section(summary: Json) -> Section | None:
         return None
     causes, shares = zip(*sorted(diagnosis["shares"].items(), key=lambda item: item[1]), strict=True)
     mark = BLUE if diagnosis["bottleneck"] == "gpu" else RED
-    names = ["the GPU's own work" if cause == "gpu" else cause for cause in causes]
+    names = ["their own steps" if cause == "gpu" else cause for cause in causes]
     colours = [mark if cause == diagnosis["bottleneck"] else GREY for cause in causes]
     drawn = share_bars("share of the requests' time", names, shares, [f"{share:.0%}" for share in shares], colours)
     charts = [Chart("", "", drawn, True), _time_split(summary["time_split_ms"])]
