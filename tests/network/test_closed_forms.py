@@ -1,10 +1,9 @@
 """GOAL files on a star, against times that can be worked out by hand: 20 ps a byte, and 2 us end to end."""
 
 import pytest
+from goal_files import duration_ps
 
 from dryserve.network.keys.fabric import Fabric
-from dryserve.network.schedules.flows import read_flows
-from dryserve.network.schedules.run import run_schedule
 
 KIB, MIB = 1 << 10, 1 << 20
 FLOW, IDEAL = Fabric(), Fabric(transport="ideal")
@@ -13,17 +12,7 @@ FLOW, IDEAL = Fabric(), Fabric(transport="ideal")
 @pytest.fixture
 def duration(tmp_path):
     def run(ranks, fabric=FLOW):
-        """Each rank is a list of stages, and each stage a list of operations that wait for the stage before."""
-        lines = [f"num_ranks {len(ranks)}"]
-        for rank, stages in enumerate(ranks):
-            lines.append(f"rank {rank} {{")
-            for at, stage in enumerate(stages):
-                for one, operation in enumerate(stage):
-                    lines.append(f"s{at}_{one}: {operation}")
-                    lines += [f"s{at}_{one} requires s{at - 1}_{n}" for n in range(len(stages[at - 1]) if at else 0)]
-            lines.append("}")
-        (tmp_path / "run.goal").write_text("\n".join(lines))
-        return pytest.approx(run_schedule(read_flows(str(tmp_path / "run.goal")), fabric)["duration_us"] * 1e6, abs=100)
+        return pytest.approx(duration_ps(tmp_path, ranks, fabric), abs=100)
 
     return run
 

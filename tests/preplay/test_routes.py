@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from goal_files import duration_ps
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
@@ -13,8 +14,6 @@ from dryserve.network.keys.fabric import Fabric
 from dryserve.network.moe.deepep import DeepEp
 from dryserve.network.moe.experts import Placement, Router
 from dryserve.network.moe.routes import Owners, Routed
-from dryserve.network.schedules.flows import read_flows
-from dryserve.network.schedules.run import run_schedule
 
 
 def mode(ranks, node_gpus, router, low_latency=True):
@@ -72,7 +71,7 @@ def test_copies_of_an_expert_share_its_tokens():
 
 def step_ps(tmp_path, tables, gbps):
     """Each layer computes for 1 ns, and then has two exchanges of 2,048 bytes a message."""
-    lines = ["num_ranks 2"]
+    ranks = []
     for rank, peer in ((0, 1), (1, 0)):
         stages = []
         for at, table in enumerate(tables):
@@ -80,14 +79,8 @@ def step_ps(tmp_path, tables, gbps):
             stages.append(
                 [f"send {table[rank, peer] * 2048}b to {peer}", f"recv {table[peer, rank] * 2048}b from {peer}"]
             )
-        lines.append(f"rank {rank} {{")
-        for at, stage in enumerate(stages):
-            for one, operation in enumerate(stage):
-                lines.append(f"s{at}_{one}: {operation}")
-                lines += [f"s{at}_{one} requires s{at - 1}_{n}" for n in range(len(stages[at - 1]) if at else 0)]
-        lines.append("}")
-    (tmp_path / "step.goal").write_text("\n".join(lines))
-    return round(run_schedule(read_flows(str(tmp_path / "step.goal")), Fabric(link_gbps=gbps))["duration_us"] * 1e6)
+        ranks.append(stages)
+    return round(duration_ps(tmp_path, ranks, Fabric(link_gbps=gbps)))
 
 
 @pytest.mark.parametrize(
