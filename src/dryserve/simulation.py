@@ -25,6 +25,7 @@ from dryserve.scenario.schema import Scenario, Slo
 from dryserve.time_split import split_time
 from dryserve.workload.open import open_traffic
 from dryserve.workload.request import Traffic
+from dryserve.workload.spec import WorkloadSpec
 from dryserve.workload.support import Support
 
 if TYPE_CHECKING:
@@ -78,11 +79,10 @@ def run(
     `watch` sees the results so far and each class's targets every few requests, and may end the run by raising.
     `goal` takes down what crosses a flow or packet fabric.
     """
-    if scenario.workload is None:
-        raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
+    spec = workload_of(scenario)
     deployment = deployment or deploy(scenario)
     with ExitStack() as stack, hot_section():
-        traffic = open_traffic(scenario.workload, scenario.seed, support_of(deployment))
+        traffic = open_traffic(spec, scenario.seed, support_of(deployment))
         targets = _class_targets(traffic, scenario.slo)
 
         def pulse() -> None:
@@ -99,6 +99,12 @@ def run(
         clients = Clients(traffic, fleet.service, fleet.clock, results, pulse)
         run_to_the_end(fleet.clock, fleet.service, results)
         return conclude(scenario, deployment, fleet, results, traffic)
+
+
+def workload_of(scenario: Scenario) -> WorkloadSpec:
+    if scenario.workload is None:
+        raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
+    return scenario.workload
 
 
 def support_of(deployment: Deployment) -> Support:

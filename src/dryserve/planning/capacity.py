@@ -5,12 +5,13 @@ from math import inf
 from dryserve.errors import InputError
 from dryserve.planning.break_even import break_even
 from dryserve.planning.commands import launch_command
-from dryserve.planning.load import Bisection, scaled, workload_of
+from dryserve.planning.load import Bisection, scaled
 from dryserve.planning.slo import Json, check_slo, percentile
 from dryserve.planning.space import Point
 from dryserve.planning.trials import simulate_points
 from dryserve.planning.workers import Workers
 from dryserve.scenario.load import Source
+from dryserve.simulation import workload_of
 
 _PRECISION = 1.02
 _RANGE = 1024  # how far the load is scaled, either way

@@ -12,8 +12,8 @@ from dryserve.fleet import deploy_prefill
 from dryserve.planning import bounds
 from dryserve.planning.demand import Demand, Takes, demand
 from dryserve.planning.fluid import Pool
-from dryserve.planning.load import workload_of
 from dryserve.scenario.schema import Scenario
+from dryserve.simulation import workload_of
 from dryserve.units import SECOND
 
 

@@ -8,7 +8,6 @@ from math import ceil, inf, log2, sqrt
 from typing import Any
 
 from dryserve.errors import InputError
-from dryserve.scenario.schema import Scenario
 from dryserve.workload.spec import WorkloadSpec
 
 _LONGEST = 200_000  # requests, past which a run is not lengthened
@@ -40,12 +39,6 @@ class Bisection:
         """After the present one, if it is the last to double or halve."""
         gap = min(self.high / self.low, 4) if self.low else 4
         return ceil(log2(log2(gap) / log2(self._precision))) - 1
-
-
-def workload_of(scenario: Scenario) -> WorkloadSpec:
-    if scenario.workload is None:
-        raise InputError("The scenario has no workload. Give a trace, or describe synthetic requests under `workload`.")
-    return scenario.workload
 
 
 def peak_hour_rate(arrivals_ns: Iterable[int]) -> float | None:

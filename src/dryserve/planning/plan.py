@@ -78,9 +78,8 @@ class _Family:
         guess = self.outlook.guess
         if any(point.passes for point in self.points):
             close = guess.passes and guess.cost == ceiling  # the estimate is seldom far off
-            middle = (
-                points[0].cost + points[-1].cost
-            ) / 2  # not the median: the default counts lie dense at the low end
+            # Not the median: the default counts lie dense at the low end.
+            middle = (points[0].cost + points[-1].cost) / 2
             return points[-1] if close else next(point for point in points if point.cost >= middle - 1e-9)
         if ceiling < inf:
             return points[-1]

@@ -12,11 +12,11 @@ from dryserve.deployment.features import depth_flags, idle_keys
 from dryserve.errors import InputError
 from dryserve.fleet import scheduled_changes
 from dryserve.planning.axes import MAX_POINTS, Axes, shown_axes
-from dryserve.planning.load import workload_of
 from dryserve.scenario.command import Command
 from dryserve.scenario.document import fold, untyped
 from dryserve.scenario.load import Source
 from dryserve.scenario.schema import Scenario
+from dryserve.simulation import workload_of
 from dryserve.workload.open import open_traffic
 
 _OFFLOADING = "serve.kv_offloading_size"
