@@ -73,7 +73,8 @@ def main(words: list[str] | None = None) -> int:
     """Without `words`, the command is the whole process."""
     if words is not None:
         return _run(words)
-    gc.set_threshold(_YOUNG_OBJECTS)
+    # After its one simulation a run has only to end, and the search for cycles would take up to a fifth of its time.
+    gc.set_threshold(0 if sys.argv[1:2] == ["run"] else _YOUNG_OBJECTS)
     try:
         return _run(sys.argv[1:])
     finally:
