@@ -1,7 +1,6 @@
 """Serving on a flow or packet fabric."""
 
 import json
-from statistics import mean
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -112,7 +111,7 @@ SHARED_UPLINKS = {"hosts_per_leaf": 4, "spines": 2, "oversubscription": 4, "rail
 BUSY = {
     "alone": ({"model": "packet"}, {}),
     "background": ({"transport": "pfc", "background": INTO_HOST_0}, {}),
-    "dcqcn": ({"transport": "dcqcn", "background": INTO_HOST_0}, {}),
+    "dcqcn": ({"transport": "dcqcn"} | SHARED_UPLINKS, {"replicas": 2}),
     "neighbours": (SHARED_UPLINKS, {"replicas": 2}),
     "experts": ({"model": "packet"} | SHARED_UPLINKS, {"serve": MIXTURE}),
     "transfers": (SHARED_UPLINKS, {"serve": MIXTURE, "prefill": {"replicas": 1}}),
@@ -124,13 +123,18 @@ BUSY = {
 def test_reuse_agrees_with_simulating_everything(case, monkeypatch):
     monkeypatch.setattr("dryserve.network.shared.fabric._WARM_EXCHANGES", 1000)  # or so small a run would reuse little
     network, keys = BUSY[case]
-    # Under DCQCN, cables 1 ns longer move one such run by up to 10%, so only a mean over seeds shows what reuse does.
-    seeds = [{"seed": seed} for seed in range(6)] if case == "dcqcn" else [{}]
-    reused, whole = ([summary(network | seed | {"reuse": on}, **keys) for seed in seeds] for on in (True, False))
-    for one, other in zip(reused, whole, strict=True):
-        assert other["network"]["reused_exchanges"] == 0 < one["network"]["reused_exchanges"]
+    reused, whole = (summary(network | {"reuse": reuse}, **keys) for reuse in (True, False))
+    assert whole["network"]["reused_exchanges"] == 0 < reused["network"]["reused_exchanges"]
     for name in LATENCIES:
-        assert mean(run[name] for run in reused) == pytest.approx(mean(run[name] for run in whole), rel=0.05), name
+        assert reused[name] == pytest.approx(whole[name], rel=0.05), name
+
+
+def test_nothing_is_reused_beside_background_flows_under_dcqcn(monkeypatch):
+    monkeypatch.setattr("dryserve.network.shared.fabric._WARM_EXCHANGES", 1000)
+    network = {"transport": "dcqcn", "background": INTO_HOST_0}
+    assert simulate(network).requests() == simulate(network | {"reuse": False}).requests()
+    elsewhere = [{"source": 8, "target": 9, "gbps": 10}]
+    assert summary(network | {"background": elsewhere})["network"]["reused_exchanges"] > 0
 
 
 def test_nothing_is_reused_once_packets_are_lost():

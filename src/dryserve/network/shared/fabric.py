@@ -70,7 +70,10 @@ class SharedFabric(Network):
                 site.gpus, site.wiring = np.array(own, np.int64), wiring
                 used.update(zip(homes, own, strict=True))
             site.neighbours = self._sites_on(used)
-            site.noisy = (spans and self._stateful) or not used.isdisjoint(self._background)
+            beside_background = not used.isdisjoint(self._background)
+            site.noisy = (spans and self._stateful) or beside_background
+            # Such rates never settle, so samples of them give tails that are too long.
+            self._reuse = self._reuse and not (self._stateful and beside_background)
             for neighbour in site.neighbours:
                 neighbour.neighbours.append(site)
             for resource in used:
