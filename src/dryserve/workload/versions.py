@@ -3,14 +3,13 @@
 A version is remembered by the runs of the plain text and never refers back to them, so it is freed with them.
 """
 
-from typing import Final
 
 from mypy_extensions import i64
 
 from dryserve.workload.request import Image, Run, Versions
 
 # Of one run. A system prompt that lasts the whole workload would else remember every image that ever followed it.
-_MOST_VERSIONS: Final = 200_000
+_MOST_VERSIONS = 200_000  # not Final, so that a test can lower it in a compiled build
 
 
 def versions_of(run: Run) -> Versions:
