@@ -3,7 +3,6 @@
 A version is remembered by the runs of the plain text and never refers back to them, so it is freed with them.
 """
 
-
 from mypy_extensions import i64
 
 from dryserve.workload.request import Image, Run, Versions
