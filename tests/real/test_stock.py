@@ -168,7 +168,11 @@ def test_a_server_that_fails_to_start_gives_one_message(engine_python, tmp_path)
     options = ["--environment", engine_python("vllm"), "--port", str(port)]
     with started(tmp_path, write_scenario(tmp_path, "vllm"), *options) as process, socket.socket() as rival:
         assert process.stderr.readline().startswith("Starting")
-        rival.bind(("127.0.0.1", port))  # while the engine is still being imported
+        with pytest.raises(OSError, match="in use"):  # the port is kept while the engine is still being imported
+            rival.bind(("127.0.0.1", port))
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", port))
+        rival.listen()  # which shuts the engine out
         said = process.stderr.read()
         assert process.wait(60) == 2
     assert re.search(r"The real vllm server stopped: .*Address already in use.*\n$", said)

@@ -63,7 +63,7 @@ def serve_stock(scenario: Scenario, options: Options, environment: str | None) -
     stop = Event()
     for number in {signal.SIGINT, *stop_signals()}:
         signal.signal(number, lambda *_: stop.set())
-    with Launcher(scenario.serve.engine, environment, "server") as launcher:
+    with _reserved(listener.family, (host, port)), Launcher(scenario.serve.engine, environment, "server") as launcher:
         say(f"Starting {launcher.engine}'s own server, which takes a while.")
         setup = _setup(scenario, deployment, options, local_pages, launcher.folder)
         with launcher.start_replica(setup) as connection:
@@ -77,6 +77,14 @@ def serve_stock(scenario: Scenario, options: Options, environment: str | None) -
         return Ending(result)
     reason = failure.replace(options.api_key, HIDDEN) if options.api_key else failure
     return Ending(result, InputError(f"The real {launcher.engine} server stopped: {reason}"))
+
+
+def _reserved(family: socket.AddressFamily, address: tuple[str, int]) -> socket.socket:
+    """Keeps the kernel from handing the port to another while the engine starts. The engine can still listen on it."""
+    holder = socket.socket(family)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(address)
+    return holder
 
 
 def _check(scenario: Scenario, deployment: Deployment) -> None:
